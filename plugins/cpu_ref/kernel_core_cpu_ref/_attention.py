@@ -1,0 +1,93 @@
+"""Attention: which keys each query sees, and how many queries are scored at once."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ._dtypes import result, wide_dtype
+from ._softmax_product import fused, repeat_heads, written_out
+from ._tracing import known, ordinary
+
+_BLOCK_ELEMENTS = 2**23  # scores, or mask values, held at once: 32 MB in float32
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    like, (batch, heads, queries, _), keys = q, q.shape, k.shape[2]
+    dtype = wide_dtype(q, mask)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    fusable = softcap is None and (scale is None or scale > 0) and _fusable(q, k, v, mask)
+    causal = causal and not known(queries == 1)  # the last query sees every key
+    if fusable and mask is None and window is None and (not causal or known(queries == keys)):
+        return result(fused(q, k, v, None, scale, causal), like)
+
+    mask = q.new_ones((), dtype=torch.bool) if mask is None else mask
+    mask = mask[(None,) * (4 - mask.dim())]
+    blocks = _blocks(queries, keys * (mask.shape[0] * mask.shape[1] if fusable else batch * heads))
+    if not fusable or not known(mask.shape[1] == 1):
+        k, v = repeat_heads(k, heads), repeat_heads(v, heads)
+
+    # A weight of zero times NaN is NaN, so keys that no query sees (a cache's unwritten tail) are cleared.
+    seen = (_visible(mask, start, stop, keys - queries, keys, causal, window).any(2) for start, stop in blocks)
+    used = functools.reduce(torch.logical_or, seen).unsqueeze(-1)
+    k, v = torch.where(used, k, 0), torch.where(used, v, 0)
+
+    outputs = []
+    for start, stop in blocks:
+        visible = _visible(mask, start, stop, keys - queries, keys, causal, window)
+        added = q.new_zeros(()) if mask.dtype == torch.bool else _rows(mask, start, stop).to(dtype)
+        # A row that sees no key is scored unmasked and then zeroed, which keeps its gradients finite.
+        alive = visible.any(-1, keepdim=True)
+        bias = torch.where(visible, added, torch.where(alive, -math.inf, q.new_zeros(())))
+        rows = q[:, :, start:stop]
+        out = fused(rows, k, v, bias, scale) if fusable else written_out(rows, k, v, bias, scale, softcap)
+        outputs.append(torch.where(alive, out, 0))
+    return result(torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0], like)
+
+
+def _visible(mask: Tensor, start: int, stop: int, past: int, keys: int, causal: bool, window: int | None) -> Tensor:
+    """Which keys queries `start` to `stop` see. Query i is at position `past + i` among the keys."""
+    mask = _rows(mask, start, stop)
+    visible = mask if mask.dtype == torch.bool else mask != -math.inf
+    if not causal and window is None:
+        return visible
+    band = mask.new_ones((stop - start, keys), dtype=torch.bool)
+    if causal:
+        band = band.tril(past + start)
+    if window is not None:
+        band = band.triu(past + start - window + 1)
+    return visible & band
+
+
+def _rows(mask: Tensor, start: int, stop: int) -> Tensor:
+    return mask if known(mask.shape[2] == 1) else mask[:, :, start:stop]
+
+
+def _blocks(queries: int, row_elements: int) -> list[tuple[int, int]]:
+    """Ranges of queries. A trace with symbolic sizes cannot loop over them, and gets one range."""
+    if not known(queries * row_elements > _BLOCK_ELEMENTS):
+        return [(0, queries)]
+    step = max(1, _BLOCK_ELEMENTS // row_elements)
+    return [(start, min(start + step, queries)) for start in range(0, queries, step)]
+
+
+def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Whether torch's fused op serves these tensors without storing every score."""
+    if known(q.numel() == 0) or known(k.numel() == 0) or not known(q.shape[-1] == v.shape[-1]):
+        return False
+    if q.dtype == torch.float64 and q.device.type != "cpu":
+        return False
+    if mask is None:
+        return ordinary(q, k, v)
+    return ordinary(q, k, v, mask) and not (mask.requires_grad and torch.is_grad_enabled())

@@ -1,0 +1,67 @@
+"""softmax(q k' scale + bias) v, written out and by torch's fused op. Every row must have a key to attend to."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._tracing import known, records_gradients
+
+
+def repeat_heads(kv: Tensor, heads: int) -> Tensor:
+    """Give each query head its own copy of its group's key or value head."""
+    if known(kv.shape[1] == heads):
+        return kv
+    return kv.unsqueeze(2).expand(-1, -1, heads // kv.shape[1], -1, -1).flatten(1, 2)
+
+
+def written_out(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, softcap: float | None = None
+) -> Tensor:
+    k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    if scale is None:
+        scale = 1.0 if known(q.shape[-1] == 0) else 1 / math.sqrt(q.shape[-1])
+    scores = (q * scale) @ k.mT
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = torch.where(bias == -math.inf, -math.inf, scores + bias)
+    return torch.softmax(scores, -1) @ v
+
+
+def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, causal: bool = False) -> Tensor:
+    """`causal` is for as many queries as keys, and no bias."""
+    if q.device.type != "cpu":  # with grouped heads and a mask, a GPU's fused op stores every score
+        k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    q, k, v = [t if known(t.stride(-1) == 1) else t.contiguous() for t in (q, k, v)]  # else it stores them too
+    grouped = not known(q.shape[1] == k.shape[1])
+    out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=grouped)
+    if records_gradients(q, k, v):
+        out = _TwiceDifferentiable.apply(out.clone(), q, k, v, bias, scale, causal)
+    return out
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes the fused op's result on. Its backward has no derivative, so `create_graph` gets the written-out one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, causal: bool
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.scale, ctx.causal = scale, causal
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return grad, None, None, None, None, None, None
+        *saved, bias = ctx.saved_tensors
+        q, k, v = inputs = [t.view_as(t) for t in saved]  # distinct nodes, even where q, k and v are one tensor
+        if ctx.causal:
+            bias = q.new_full((q.shape[2], k.shape[2]), -math.inf).triu(1)
+        out = written_out(q, k, v, bias, ctx.scale)
+        grads = iter(torch.autograd.grad(out, [t for t in inputs if t.requires_grad], grad, create_graph=True))
+        return None, *(next(grads) if t.requires_grad else None for t in inputs), None, None, None

@@ -1,0 +1,32 @@
+"""What a definition may assume while torch traces or transforms it. The plugin's one use of private torch is here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def known(condition: Any) -> bool:
+    """Whether a condition on sizes surely holds. A shortcut taken on this answer ties no trace to its example's sizes."""
+    if isinstance(condition, Tensor):  # jit.trace gives sizes as tensors
+        return False
+    if not torch.compiler.is_dynamo_compiling() and isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import: it loads SymPy
+
+    return statically_known_true(condition)
+
+
+def ordinary(*tensors: Tensor) -> bool:
+    """Whether torch's fused attention can serve these: it has no forward-mode, batching or CPU sharding rule."""
+    if torch._C._are_functorch_transforms_active():
+        return False
+    return not any(hasattr(t, "device_mesh") or forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
+def records_gradients(*tensors: Tensor) -> bool:
+    """Whether eager autograd is recording, so that a gradient of a gradient may be asked for later."""
+    if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
