@@ -1,5 +1,7 @@
 """Ops that treat each row alone."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,8 +35,12 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
     wide = gate.to(wide_dtype(gate, up))
     if activation == "silu":
-        return result(F.silu(wide) * up, gate)
-    return result(F.gelu(wide, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation]) * up, gate)
+        activated = F.silu(wide)
+    elif activation == "gelu_tanh":
+        activated = F.gelu(wide, approximate="tanh")
+    else:  # torch's float32 gelu turns infinity into NaN on the CPU
+        activated = 0.5 * wide * torch.erfc(wide * -math.sqrt(0.5))
+    return result(activated * up, gate)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:

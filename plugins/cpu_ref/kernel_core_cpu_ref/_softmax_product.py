@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ._tracing import known, records_gradients
 
+# Given no bias and fewer keys than one SIMD vector holds, torch's fused CPU op turns a row of NaN scores into zeros.
+_VECTOR_KEYS = 16
+
 
 def repeat_heads(kv: Tensor, heads: int) -> Tensor:
     """Give each query head its own copy of its group's key or value head."""
@@ -35,12 +38,18 @@ def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | N
     """`causal` is for as many queries as keys, and no bias."""
     if q.device.type != "cpu":  # with grouped heads and a mask, a GPU's fused op stores every score
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    elif bias is None and not known(k.shape[2] >= _VECTOR_KEYS):
+        bias, causal = _causal_bias(q, k) if causal else q.new_zeros((1, 1)), False
     q, k, v = [t if known(t.stride(-1) == 1) else t.contiguous() for t in (q, k, v)]  # else it stores them too
     grouped = not known(q.shape[1] == k.shape[1])
     out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=grouped)
     if records_gradients(q, k, v):
         out = _TwiceDifferentiable.apply(out.clone(), q, k, v, bias, scale, causal)
     return out
+
+
+def _causal_bias(q: Tensor, k: Tensor) -> Tensor:
+    return q.new_full((q.shape[2], k.shape[2]), -math.inf).triu(1)
 
 
 class _TwiceDifferentiable(torch.autograd.Function):
@@ -61,7 +70,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
         *saved, bias = ctx.saved_tensors
         q, k, v = inputs = [t.view_as(t) for t in saved]  # distinct nodes, even where q, k and v are one tensor
         if ctx.causal:
-            bias = q.new_full((q.shape[2], k.shape[2]), -math.inf).triu(1)
+            bias = _causal_bias(q, k)
         out = written_out(q, k, v, bias, ctx.scale)
         grads = iter(torch.autograd.grad(out, [t for t in inputs if t.requires_grad], grad, create_graph=True))
         return None, *(next(grads) if t.requires_grad else None for t in inputs), None, None, None

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 
 def known(condition: Any) -> bool:
-    """Whether a condition on sizes surely holds. A shortcut taken on this answer ties no trace to its example's sizes."""
+    """Whether a condition on sizes surely holds. Asking ties no trace to its example's sizes."""
     if isinstance(condition, Tensor):  # jit.trace gives sizes as tensors
         return False
     if not torch.compiler.is_dynamo_compiling() and isinstance(condition, bool):
