@@ -1,0 +1,66 @@
+// RMS normalization of one row, for the kernels that contain it.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace kc {
+namespace {
+
+struct RmsNorm {
+  int64_t columns;
+  View weight;
+  double eps, offset;
+
+  RmsNorm(Call& call, const View& x)
+      : columns(width(x)),
+        weight(call.optional_tensor("weight", kFloats)),
+        eps(call.number("eps")),
+        offset(call.number("offset")) {
+    call.require_rank(x, 1);
+    if (weight.name) call.require_shape(weight, 1, &columns);
+  }
+
+  // offset + weight, or null without a weight.
+  const float* gains(Arena& scratch) const {
+    return weight.name ? float_vector(weight, static_cast<float>(offset), scratch) : nullptr;
+  }
+
+  template <class In, class Out>
+  void apply(const In* x, const float* gains, Out* out) const {
+    const double squares = sum_over(columns, [=](int64_t i, auto lanes) KC_INLINE {
+      const F32 v = load(x + i, lanes);
+      return v * v;
+    });
+    const double mean = squares / columns + eps;
+    if (!(mean > 1e-30 && mean < 1e38)) return apply_in_double(x, gains, out);
+    const float scale = 1 / __builtin_sqrt(mean);
+    write(x, gains, out, [=](F32 v) KC_INLINE { return v * scale; });
+  }
+
+ private:
+  template <class In, class Out, class Normalize>
+  KC_INLINE void write(const In* x, const float* gains, Out* out, Normalize normalize) const {
+    for_each_vector(columns, [=](int64_t i, auto lanes) KC_INLINE {
+      const F32 v = normalize(load(x + i, lanes));
+      store(out + i, gains ? v * load(gains + i, lanes) : v, lanes);
+    });
+  }
+
+  // For rows whose squares overflow or underflow float32.
+  template <class In, class Out>
+  __attribute__((cold, noinline)) void apply_in_double(const In* x, const float* gains, Out* out) const {
+    double squares = 0;
+    for_each_vector(columns, [&](int64_t i, auto lanes) {
+      const F32 v = load(x + i, lanes);
+      for (int lane = 0; lane < kLanes; ++lane) squares += double{v[lane]} * v[lane];
+    });
+    const double scale = 1 / __builtin_sqrt(squares / columns + eps);
+    write(x, gains, out, [=](F32 v) {
+      for (int lane = 0; lane < kLanes; ++lane) v[lane] = static_cast<float>(v[lane] * scale);
+      return v;
+    });
+  }
+};
+
+}  // namespace
+}  // namespace kc

@@ -1,0 +1,83 @@
+// Splitting a kernel's tasks over torch's OpenMP threads.
+#include "runtime/python.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <exception>
+#include <fstream>
+#include <mutex>
+#include <sstream>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace kc {
+namespace {
+
+// Roughly ten microseconds of work: below it, waking threads or retaking the GIL costs more than it saves.
+constexpr double kLargeWork = 65536;
+
+// libgomp's threads do not survive a fork, and a parallel region in the child would wait for them for ever.
+bool forked = false;
+
+// The fork may have come before this module was loaded. Linux marks a process that has forked and not exec'ed.
+bool was_forked() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::string stat, skipped;
+  std::getline(std::ifstream("/proc/self/stat"), stat);
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  for (int i = 0; i < 6; ++i) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  return flags & kForkedWithoutExec;
+}
+
+int thread_count() {
+  if (forked) return 1;
+  const long count = PyLong_AsLong(Owned(checked(PyObject_CallNoArgs(torch.get_num_threads))).get());
+  if (PyErr_Occurred()) throw PythonError{};
+  return static_cast<int>(std::max(count, 1L));
+}
+
+}  // namespace
+
+void watch_for_forks() {
+  forked = was_forked();
+  if (pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0) throw std::bad_alloc();
+}
+
+void run_ranges(int64_t count, double work, RangeFunction function, const void* context) {
+  if (count <= 0) return;
+  if (work < kLargeWork) {
+    Arena scratch;
+    return function(context, 0, count, scratch);
+  }
+  std::exception_ptr failure;
+  std::mutex failure_lock;
+  const auto run_share = [&](int64_t index, int64_t shares) {
+    const auto start = [&](int64_t i) { return count / shares * i + std::min(i, count % shares); };
+    try {
+      Arena scratch;
+      if (start(index) < start(index + 1)) function(context, start(index), start(index + 1), scratch);
+    } catch (...) {
+      const std::lock_guard guard(failure_lock);
+      failure = std::current_exception();
+    }
+  };
+  [[maybe_unused]] const int threads = count > 1 ? thread_count() : 1;
+  PyThreadState* state = PyEval_SaveThread();
+#ifdef _OPENMP
+  if (threads > 1) {
+    // Always the whole team: libgomp ends the threads that a smaller one leaves out, and torch would start them again.
+#pragma omp parallel num_threads(threads)
+    run_share(omp_get_thread_num(), omp_get_num_threads());
+  } else
+#endif
+    run_share(0, 1);
+  PyEval_RestoreThread(state);
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace kc

@@ -1,0 +1,56 @@
+// AVX-512 F, BW, DQ and VL. portable.h and copied_tails.h say what each function does.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands inside its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define KC_VECTOR_BYTES 64
+#include "simd/types.h"
+
+namespace kc {
+namespace {
+
+using U16 = __m256i;
+
+inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+inline float sum_lanes(F32 v) { return _mm512_reduce_add_ps(v); }
+
+inline F32 swap_pairs(F32 v) { return _mm512_permute_ps(v, 0xb1); }
+inline F32 zip_low(F32 a, F32 b) {
+  return _mm512_permutex2var_ps(a, (__m512i)I32{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, b);
+}
+inline F32 zip_high(F32 a, F32 b) {
+  return _mm512_permutex2var_ps(a, (__m512i)I32{8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31}, b);
+}
+
+inline U32 widen(U16 v) { return (U32)_mm512_cvtepu16_epi32(v); }
+inline U16 narrow(U32 v) { return _mm512_cvtepi32_epi16((__m512i)v); }
+inline F32 from_half(U16 v) { return _mm512_cvtph_ps(v); }
+inline U16 to_half(F32 v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+
+template <class Vector>
+inline Vector read_first(const void* source, int bytes) {
+  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  if constexpr (sizeof(Vector) == 64)
+    return (Vector)_mm512_maskz_loadu_epi8(mask, source);
+  else
+    return (Vector)_mm256_maskz_loadu_epi8(static_cast<uint32_t>(mask), source);
+}
+
+template <class Vector>
+inline void write_first(void* target, Vector value, int bytes) {
+  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  if constexpr (sizeof(Vector) == 64)
+    _mm512_mask_storeu_epi8(target, mask, (__m512i)value);
+  else
+    _mm256_mask_storeu_epi8(target, static_cast<uint32_t>(mask), (__m256i)value);
+}
+
+}  // namespace
+}  // namespace kc

@@ -1,0 +1,53 @@
+"""The limits of each native kernel, joined with the variants that the binary holds."""
+
+import platform
+from typing import Any, NoReturn
+
+import torch
+
+import kernel_core as kc
+
+from ._native import variants
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _parameters_leave_the_sum(call: Any) -> str | None:
+    if call["a"].dtype != torch.int8:
+        return f"a is {str(call['a'].dtype).removeprefix('torch.')}, and the kernel multiplies int8 by int8"
+    for name, depth_axis in (("a_scale", -1), ("a_zero", -1), ("b_scale", -2), ("b_zero", -2)):
+        if call[name] is not None and (1, 1, *call[name].shape)[depth_axis] != 1:
+            return f"{name} varies along K, and the kernel takes one for each row of a or column of b"
+    return None
+
+
+# One line for each file in csrc/kernels: the op, and keyword arguments of kc.Kernel.
+_LIMITS: dict[str, dict[str, Any]] = {
+    "add_rms_norm": dict(dtypes=_FLOATS),
+    "gated_activation": dict(dtypes=_FLOATS),
+    "quantized_matmul": dict(accepts=_parameters_leave_the_sum),
+    "rms_norm": dict(dtypes=_FLOATS),
+    "rope": dict(dtypes=_FLOATS),
+}
+
+
+def kernels_for(op: str) -> list[kc.Kernel]:
+    if op not in _LIMITS:
+        return []
+    # Each instruction set extends the one below it, so the variant that needs the most features is the widest.
+    kernels = [
+        kc.Kernel(op, fn, name=variant, features=features.split(), priority=len(features.split()), **_LIMITS[op])
+        for name, variant, features, fn in variants
+        if name == op
+    ]
+    return kernels or [_not_built(op)]
+
+
+def _not_built(op: str) -> kc.Kernel:
+    """A kernel that declines everything, so that the fallback has a reason to show."""
+    reason = f"no kernel for this architecture ({platform.machine()})"
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise kc.KernelUnavailable(reason)
+
+    return kc.Kernel(op, refuse, name="none", accepts=lambda call: reason)

@@ -1,0 +1,152 @@
+"""Calls straight to the builtin functions, with none of the core's checks in front."""
+
+import inspect
+import sys
+import warnings
+
+import pytest
+import torch
+from kernel_core_cpu_simd._native import variants
+
+OPS = sorted({op for op, *_ in variants})
+
+
+def good_arguments(op):
+    x, row, table, int8 = torch.ones(3, 8), torch.ones(8), torch.ones(3, 4), torch.ones(8, 8, dtype=torch.int8)
+    column = row[:, None]
+    return {
+        "rms_norm": dict(x=x, weight=row, eps=1e-6, offset=0.0),
+        "add_rms_norm": dict(x=x, residual=x, weight=row, eps=1e-6, offset=0.0),
+        "gated_activation": dict(gate=x, up=x, activation="silu"),
+        "rope": dict(x=x, cos=table, sin=table, interleaved=False),
+        "quantized_matmul": dict(a=int8, b=int8, a_scale=column, a_zero=column, b_scale=row, b_zero=row),
+    }[op]
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def shrunk(good, keep_bytes):
+    tensor = torch.cat([good, good])[len(good) :]
+    tensor.untyped_storage().resize_(keep_bytes)
+    return tensor
+
+
+def bad_values(good):
+    yield from ([1.0], "text", object(), 10**400, torch.Tensor)
+    if not torch.is_tensor(good):
+        yield from (None, torch.ones(()))
+        return
+    yield from (good.numpy(), good.to("meta"), good.to_sparse(), good.as_subclass(Subclass), torch._neg_view(good))
+    yield from (good.bool(), good.to(torch.complex64), good.to(torch.float8_e5m2), good.to(torch.uint16))
+    yield good.new_ones([size + 1 for size in good.shape])
+    yield from (shrunk(good, 0), shrunk(good, 2 * good.nbytes - 1))
+    yield torch._efficientzerotensor(good.shape, dtype=good.dtype)
+    yield torch._to_functional_tensor(torch.cat([good, good])[len(good) :])
+    with warnings.catch_warnings(action="ignore"):
+        nested = torch.nested.nested_tensor([good, good])
+    yield nested
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_bad_argument_is_refused(op, native):
+    fn, good = native(op), good_arguments(op)
+    fn(**good)
+    for name, value in good.items():
+        for bad in bad_values(value):
+            with pytest.raises((TypeError, ValueError), match=f"^{op}: "):
+                fn(**{**good, name: bad})
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_any_rank_is_served_or_refused(op, native):
+    fn, good = native(op), good_arguments(op)
+    refused = 0
+    for name, value in good.items():
+        for shape in [(), (0,), (1,), (0, 8), (8, 0), (2, 2, 3, 8)] if torch.is_tensor(value) else []:
+            try:
+                fn(**{**good, name: value.new_ones(shape)})
+            except ValueError:
+                refused += 1
+    assert refused >= 6
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_calls_that_do_not_fit_the_signature_are_refused(op, native):
+    fn, good = native(op), good_arguments(op)
+    first = next(iter(inspect.signature(fn).parameters))
+    for args, kwargs, message in [
+        ((), {}, f"{first} is required"),
+        ((None,) * 40, {}, "at most"),
+        ((None,), good, f"two values for {first}"),
+        ((), {**good, "colour": 1}, "unexpected keyword argument 'colour'"),
+        ((), {**good, first: None}, f"{first} must be a plain torch.Tensor, got NoneType"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            fn(*args, **kwargs)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_no_reference_is_leaked(op, native):
+    fn, good = native(op), good_arguments(op)
+    first = next(iter(good.values()))
+    before = sys.getrefcount(first)
+    result = fn(**good)
+    counts = sys.getrefcount(first), sys.getrefcount(result)
+    assert counts == (before, 2)
+
+
+def test_outputs_are_ordinary_cpu_tensors_whatever_the_defaults(native):
+    x = torch.ones(8, 3).T
+    with torch.device("meta"):
+        out = native("rms_norm")(x, eps=0)
+    assert out.is_contiguous()
+    assert torch.equal(out.resize_(100)[:24], torch.ones(24))
+
+
+def test_an_output_too_large_to_allocate_is_an_error(native):
+    with pytest.raises(RuntimeError, match="allocate"):
+        native("rms_norm")(torch.ones(1).expand(2**30, 2**29))
+
+
+def test_scratch_memory_too_large_to_allocate_is_an_error(native):
+    a = torch.ones(1, dtype=torch.int8).expand(1, 2**62)
+    with pytest.raises(MemoryError):
+        native("quantized_matmul")(a, a.T)
+
+
+def test_nothing_is_read_past_the_end_of_a_misaligned_or_aligned_tensor(run_python):
+    script = """
+        import ctypes, mmap, torch
+        from kernel_core_cpu_simd._native import variants
+
+        size = 16 * mmap.PAGESIZE
+        memory = mmap.mmap(-1, size + mmap.PAGESIZE)
+        guard = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + size
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), mmap.PAGESIZE, 0) == 0
+
+        def at_guard(dtype, *shape):
+            count = torch.Size(shape).numel()
+            start = size - count * dtype.itemsize - misalignment
+            return torch.frombuffer(memory, dtype=dtype, count=count, offset=start).view(shape)
+
+        calls = 0
+        for op, _, features, fn in variants:
+            if not all(torch.cpu.get_capabilities().get(name) for name in features.split()):
+                continue
+            for n in range(2, 70):
+                for dtype in (torch.float32, torch.bfloat16, torch.float16):
+                    for misalignment in (0, 1):
+                        for x in (at_guard(dtype, 17, n), at_guard(dtype, n, 17).T):
+                            row, table = at_guard(dtype, n), at_guard(dtype, n // 2)
+                            a = at_guard(torch.int8, 17, n) if x.is_contiguous() else at_guard(torch.int8, n, 17).T
+                            args = dict(rms_norm=(x, row), add_rms_norm=(x, x, row), gated_activation=(x, x),
+                                        rope=(x, table, table), quantized_matmul=(a, a.T))[op]
+                            fn(*args)
+                            if op == "rope":
+                                fn(*args, interleaved=True)
+                            calls += 1
+        print(calls)
+    """
+    assert int(run_python(script)) >= 4 * 68 * 12
