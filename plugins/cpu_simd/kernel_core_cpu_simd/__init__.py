@@ -1,7 +1,6 @@
 """The `cpu_simd` backend of kernel-core: C++ kernels, one variant per instruction set."""
 
 import importlib
-from typing import Any
 
 import kernel_core as kc
 
@@ -22,7 +21,7 @@ def provides_backend() -> kc.Backend:
 
 
 @kc.hookimpl
-def kernel_for_op(op: Any) -> list[kc.Kernel]:
+def kernel_for_op(op: kc.Op) -> list[kc.Kernel]:
     from ._kernels import kernels_for
 
     return kernels_for(op.name)

@@ -12,7 +12,7 @@ from ._native import variants
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _parameters_leave_the_sum(call: Any) -> str | None:
+def _parameters_leave_the_sum(call: kc.Call) -> str | None:
     if call["a"].dtype != torch.int8:
         return f"a is {str(call['a'].dtype).removeprefix('torch.')}, and the kernel multiplies int8 by int8"
     for name, depth_axis in (("a_scale", -1), ("a_zero", -1), ("b_scale", -2), ("b_zero", -2)):

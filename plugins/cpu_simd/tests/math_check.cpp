@@ -1,6 +1,7 @@
 // Prints the worst relative error of each function in simd/math.h, or "inf" for a wrong limit or a lost NaN.
 #include <cmath>
 #include <cstdio>
+#include <initializer_list>
 
 #include "simd/math.h"
 

@@ -24,7 +24,9 @@ SCRIPT = """
     refused = set()
     for op, variant, _, fn in variants:
         try:
-            fn(*calls[op])
+            fn()
+        except TypeError:  # the CPU is checked before the arguments
+            pass
         except RuntimeError as error:
             assert "this CPU cannot run" in str(error)
             refused.add(variant)

@@ -80,19 +80,23 @@ void transpose_16x16(const char* source, int64_t source_pitch, char* target, int
   for (int i = 0; i < 16; ++i) write_as(target + i * target_pitch, rows[i]);
 }
 
-// Copies `count` columns of b, so that each is contiguous.
+// Copies `count` columns of b, so that each is contiguous. The target has room for both sizes rounded up to 16.
 void copy_columns(const View& b, int64_t first, int64_t count, char* target, int64_t pitch) {
   const int64_t depth = b.shape[0], down = b.strides[0], across = b.strides[1];
   const char* source = b.data + first * across;
-  for (int64_t k = 0; k < depth; k += 16) {
-    for (int64_t n = 0; n < count; n += 16) {
-      if (across == 1 && k + 16 <= depth && n + 16 <= count) {
-        transpose_16x16(source + k * down + n, down, target + n * pitch + k, pitch);
-        continue;
-      }
-      for (int64_t j = n; j < smaller(n + 16, count); ++j)
-        for (int64_t i = k; i < smaller(k + 16, depth); ++i) target[j * pitch + i] = source[i * down + j * across];
+  // Each row is read once, into a block: rows a power of two apart would evict each other between four visits.
+  char block[kPanel][kPanel] = {};
+  for (int64_t k = 0; k < depth; k += kPanel) {
+    const int64_t rows = smaller(kPanel, depth - k);
+    for (int64_t i = 0; i < rows; ++i) {
+      const char* row = source + (k + i) * down;
+      if (across == 1 && count == kPanel)
+        __builtin_memcpy(block[i], row, kPanel);
+      else
+        for (int64_t n = 0; n < count; ++n) block[i][n] = row[n * across];
     }
+    for (int64_t n = 0; n < count; n += 16)
+      for (int64_t i = 0; i < rows; i += 16) transpose_16x16(&block[i][n], kPanel, target + n * pitch + k + i, pitch);
   }
 }
 
@@ -144,7 +148,8 @@ void load_panel(const Problem& p, int64_t first, Panel& panel, Arena& scratch) {
   int64_t pitch = p.b.strides[1];
   if (p.b.strides[0] != 1) {
     pitch = (ceil_div(p.depth, 64) | 1) * 64;  // an odd number of cache lines spreads columns over the cache's sets
-    if (!panel.copy) panel.copy = static_cast<char*>(scratch.take(pitch, smaller(kPanel, p.columns)));
+    const int64_t room = smaller(kPanel, ceil_div(p.columns, 16) * 16);
+    if (!panel.copy) panel.copy = static_cast<char*>(scratch.take(pitch, room));
     copy_columns(p.b, first, panel.count, panel.copy, pitch);
     base = panel.copy;
   }

@@ -25,9 +25,11 @@ struct RmsNorm {
     return weight.name ? float_vector(weight, static_cast<float>(offset), scratch) : nullptr;
   }
 
+  // Each pass prefetches for the next (the output, then the row that usually follows), so memory is never idle.
   template <class In, class Out>
   void apply(const In* x, const float* gains, Out* out) const {
     const double squares = sum_over(columns, [=](int64_t i, auto lanes) KC_INLINE {
+      prefetch(out, i);
       const F32 v = load(x + i, lanes);
       return v * v;
     });
@@ -40,7 +42,9 @@ struct RmsNorm {
  private:
   template <class In, class Out, class Normalize>
   KC_INLINE void write(const In* x, const float* gains, Out* out, Normalize normalize) const {
-    for_each_vector(columns, [=](int64_t i, auto lanes) KC_INLINE {
+    const int64_t count = columns;
+    for_each_vector(count, [=](int64_t i, auto lanes) KC_INLINE {
+      prefetch(x, count + i);
       const F32 v = normalize(load(x + i, lanes));
       store(out + i, gains ? v * load(gains + i, lanes) : v, lanes);
     });

@@ -146,8 +146,13 @@ View Call::output(DType dtype, int rank, const int64_t* shape) {
   const Owned sizes(checked(PyTuple_New(rank)));
   for (int d = 0; d < rank; ++d) PyTuple_SET_ITEM(sizes.get(), d, checked(PyLong_FromLongLong(shape[d])));
   const auto* info = std::find_if(std::begin(dtypes), std::end(dtypes), [&](auto& i) { return i.dtype == dtype; });
-  PyObject* args[] = {sizes.get(), info->object, torch.cpu};
-  PyObject* object = checked(PyObject_Vectorcall(torch.empty, args, 1, torch.empty_keywords));
+  // torch.empty(2, 3) is parsed faster than torch.empty((2, 3)).
+  const int positional = std::max(rank, 1);
+  auto** args = static_cast<PyObject**>(scratch.take(positional + 2, sizeof(PyObject*)));
+  for (int d = 0; d < positional; ++d) args[d] = rank ? PyTuple_GET_ITEM(sizes.get(), d) : sizes.get();
+  args[positional] = info->object;
+  args[positional + 1] = torch.cpu;
+  PyObject* object = checked(PyObject_Vectorcall(torch.empty, args, positional, torch.empty_keywords));
   outputs_[output_count_++] = object;
 
   // A torch mode can make torch.empty return anything.

@@ -64,6 +64,12 @@ inline void store(F16* target, F32 v, Lanes lanes = {}) {
   write_vector(target, to_half(v), lanes);
 }
 
+// The element need not exist: a prefetch never faults.
+template <class T>
+inline void prefetch(const T* base, int64_t index) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(T)));
+}
+
 // Calls body(index, lanes) for each vector of `count` elements, so that a loop and its tail are written once.
 template <class Body>
 KC_INLINE inline void for_each_vector(int64_t count, Body body) {
