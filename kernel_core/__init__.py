@@ -1,0 +1,36 @@
+"""A kernel dispatcher for PyTorch: each op runs the best installed kernel, and can say why."""
+
+from . import ops
+from ._calling.define import define_op
+from ._calling.methods import Module
+from ._calling.queries import BackendInfo, backends, explain, get_kernel, has_kernel
+from ._calling.trace import Trace, TraceRecord, trace
+from ._contracts.op import Op
+from ._errors import (
+    ArgumentError,
+    BackendError,
+    FallbackWarning,
+    KernelCoreError,
+    KernelUnavailable,
+    NoKernelError,
+    PluginWarning,
+    UnknownOpError,
+)
+from ._plugins.call import Call
+from ._plugins.hooks import hookimpl
+from ._plugins.records import PLUGIN_API_VERSION, Backend, Kernel
+from ._plugins.registry import register, unregister
+from ._quantized import QuantizedWeight, quantize
+from ._selection.explanation import Candidate, Explanation
+from ._selection.settings import configure, use
+from ._specs import Device, QuantizedSpec, TensorSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PLUGIN_API_VERSION", "ArgumentError", "Backend", "BackendError", "BackendInfo", "Call", "Candidate", "Device",
+    "Explanation", "FallbackWarning", "Kernel", "KernelCoreError", "KernelUnavailable", "Module", "NoKernelError",
+    "Op", "PluginWarning", "QuantizedSpec", "QuantizedWeight", "TensorSpec", "Trace", "TraceRecord", "UnknownOpError",
+    "backends", "configure", "define_op", "explain", "get_kernel", "has_kernel", "hookimpl", "ops", "quantize",
+    "register", "trace", "unregister", "use",
+]  # fmt: skip

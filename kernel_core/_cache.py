@@ -1,0 +1,33 @@
+"""What is remembered between calls, and the one way to forget it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+LIMIT = 4096  # entries per table
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Results that hold until a plugin or a process-wide setting changes.
+
+    A change replaces the whole object. Whoever computes an entry takes the object first and stores into that one, so
+    a result that raced with a change lands in tables that nobody reads again.
+    """
+
+    plans: dict[Any, Any] = field(default_factory=dict)
+    rankings: dict[Any, Any] = field(default_factory=dict)
+
+
+tables = Tables()
+
+
+def forget() -> None:
+    global tables
+    tables = Tables()
+
+
+def store(table: dict[Any, Any], key: object, value: object) -> None:
+    """Emptying a full table costs each live signature one miss, and spares every hit the bookkeeping of an LRU."""
+    if len(table) >= LIMIT:
+        table.clear()
+    table[key] = value

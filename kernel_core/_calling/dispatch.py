@@ -1,0 +1,95 @@
+"""An op's callable: look the call up, choose on a miss, run."""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .. import _cache
+from .._contracts.op import Op
+from .._errors import KernelUnavailable
+from .._plugins.call import Call
+from .._selection.choice import select, set_aside
+from .._selection.devices import plain_description
+from .._selection.explanation import no_kernel_error
+from .._selection.ranking import reference_kernel
+from .arrays import Converted
+from .compiled import Compiled
+from .fallback import announce
+from .plan import Plan, runner
+from .request import Prepared, prepare
+from .signature import signature
+from .trace import active, record
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+@cache
+def entry_point(op: Op) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return compiled.trace(args, kwargs)
+        plans = _cache.tables.plans
+        key = signature(op, args, kwargs)
+        plan = plans.get(key) or _plan(op, args, kwargs, plans, key)
+        if type(plan) is not Plan:
+            return plan()
+        try:
+            result = plan.run(*args, **kwargs)
+        except KernelUnavailable as error:
+            set_aside(plan.kernel, plan.call, error)
+            plans.pop(key, None)
+        except Exception as error:
+            error.add_note(f"raised by kernel {plan.kernel.id} in {plan.call}")
+            raise
+        else:
+            if traces := active.get():
+                record(traces, plan)
+            return result
+        return call(*args, **kwargs)
+
+    # Dynamo keeps its compiled versions, and their limit, per code object; profilers show the code's name.
+    call.__code__ = call.__code__.replace(co_name=op.name, co_qualname=op.name)
+    call.__name__ = call.__qualname__ = op.name
+    call.op_name = op.name  # type: ignore[attr-defined]
+    compiled = Compiled(op, call)
+    return call
+
+
+def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashable | None) -> Plan | Callable[[], Any]:
+    """The plan for a call that missed the cache; or, if its arguments must be converted first, that detour."""
+    named = dict(kwargs)
+    options = {name: named.pop(name) for name in ("backend", "device_type") if name in named}
+    arguments = op.bind(args, named)
+    converted = Converted(op, arguments)
+    if converted.changed:
+        return lambda: converted.result(entry_point(op)(**converted.arguments, **options))
+    if key is None and any(isinstance(value, torch.fx.Proxy) for value in arguments.values()):
+        return lambda: torch.overrides.handle_torch_function(entry_point(op), arguments.values(), *args, **kwargs)
+
+    prepared = prepare(op, arguments, options.get("backend"), options.get("device_type"))
+    if prepared.request.reference_only and torch.compiler.is_exporting():
+        return _exported(prepared, args, kwargs)
+    choice = select(prepared.request)
+    if choice.chosen is None or choice.chosen.registered is None:
+        raise no_kernel_error(choice)
+    if choice.fallback:
+        announce(choice.call, choice.fallback)
+    registered = choice.chosen.registered
+    plan = Plan(runner(prepared, registered, args, kwargs), registered.kernel, choice.call, choice.fallback)
+    # The key holds neither pinning nor torch's default device.
+    if key is not None and prepared.has_tensors and not prepared.joining:
+        _cache.store(plans, key, plan)
+    return plan
+
+
+def _exported(prepared: Prepared, args: Args, kwargs: Kwargs) -> Plan:
+    """An exported program runs without this library, so it gets the reference whatever `backend=` or a scope says."""
+    request = prepared.request
+    assert isinstance(request.device, torch.device)
+    registered = reference_kernel(request.op)
+    call = Call(request.op.name, request.arguments, plain_description(request.device), request.needs_grad)
+    return Plan(runner(prepared, registered, args, kwargs), registered.kernel, call, None)

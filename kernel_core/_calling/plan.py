@@ -1,0 +1,111 @@
+"""A choice made ready to run: how the arguments of one call signature reach the kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._contracts.op import Arguments
+from .._plugins.call import Call
+from .._plugins.records import Kernel
+from .._plugins.registration import Registered
+from .._torch import without_autocast
+from .request import Prepared
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    run: Callable[..., Any]  # takes the caller's own arguments
+    kernel: Kernel
+    call: Call
+    fallback: str | None
+
+
+def runner(
+    prepared: Prepared, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[..., Any]:
+    """The kernel's function itself where the caller's arguments suit it as they are; otherwise an adapter."""
+    op, checked = prepared.request.op, prepared.request.arguments
+    fn = _with_steps(prepared, registered.kernel.fn)
+    by_position = tuple(p.name for p in op.parameters if not p.keyword_only)[: len(args)]
+    given = dict(zip(by_position, args, strict=True)) | kwargs
+
+    passed, constants = set(), {}
+    for parameter in op.parameters:
+        name = parameter.name
+        if parameter in registered.left_out:
+            continue
+        if name in given and (parameter.holds_tensors or given[name] is checked[name]):
+            passed.add(name)
+        elif name in given or name not in registered.defaulted or fn is not registered.kernel.fn:
+            constants[name] = checked[name]  # equal in every call with this signature
+
+    if fn is registered.kernel.fn and len(passed) == len(given) and registered.positional[: len(args)] == by_position:
+        return partial(fn, **constants) if constants else fn
+    positions = [(name, index) for index, name in enumerate(by_position) if name in passed]
+    keywords = [name for name in kwargs if name in passed]
+
+    def adapter(*args: Any, **kwargs: Any) -> Any:
+        arguments = constants.copy()
+        for name, index in positions:
+            arguments[name] = args[index]
+        for name in keywords:
+            arguments[name] = kwargs[name]
+        return fn(**arguments)
+
+    return adapter
+
+
+def _with_steps(prepared: Prepared, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with whatever must happen around it on each call; the result takes keywords only."""
+    request = prepared.request
+    op, device = request.op, request.device
+    assert isinstance(device, torch.device)
+    if op.mutates and not request.reference_only:
+        fn = partial(_marking_writes, fn, op.mutates)
+    if op.check_data and device.type == "cpu" and not request.reference_only:
+        fn = partial(_checking, fn, op.check_data, request.arguments)
+    if prepared.casts or prepared.joining:
+        fn = partial(_converting, fn, prepared.casts, prepared.joining, device)
+    if prepared.autocast_off:
+        fn = partial(_within, fn, without_autocast)
+    if not prepared.has_tensors:
+        fn = partial(_within, fn, lambda: device)
+    return fn
+
+
+def _marking_writes(fn: Callable[..., Any], mutates: tuple[str, ...], /, **arguments: Any) -> Any:
+    """A kernel that writes through a pointer leaves autograd unaware that a saved tensor has changed."""
+    result = fn(**arguments)
+    for name in mutates:
+        if arguments.get(name) is not None:
+            torch.autograd.graph.increment_version(arguments[name])
+    return result
+
+
+def _checking(fn: Callable[..., Any], check: Callable[[Arguments], None], rest: Arguments, /, **arguments: Any) -> Any:
+    check(rest | arguments)  # `rest` has the parameters that the kernel leaves out
+    return fn(**arguments)
+
+
+def _converting(
+    fn: Callable[..., Any], casts: dict[str, torch.dtype], joining: set[str], device: torch.device, /, **arguments: Any
+) -> Any:
+    def joined(value: Any) -> Any:
+        # A blocking copy: the caller may refill the pinned buffer as soon as the op returns.
+        if isinstance(value, (list, tuple)):
+            return [joined(item) for item in value]
+        return value.to(device, memory_format=torch.contiguous_format) if value.is_cpu else value
+
+    for name in joining:
+        arguments[name] = joined(arguments[name])
+    for name, dtype in casts.items():
+        arguments[name] = arguments[name].to(dtype, memory_format=torch.contiguous_format)
+    return fn(**arguments)
+
+
+def _within(fn: Callable[..., Any], context: Callable[[], Any], /, **arguments: Any) -> Any:
+    with context():
+        return fn(**arguments)

@@ -1,0 +1,68 @@
+"""A record of which kernels ran."""
+
+import threading
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Self
+
+from .plan import Plan
+
+active: ContextVar[tuple["Trace", ...]] = ContextVar("kernel_core.traces", default=())
+
+
+@dataclass(frozen=True)
+class TraceRecord:
+    """How often one kernel served one op. `fallback` is the reason, if those calls were fallbacks."""
+
+    op: str
+    backend: str
+    name: str
+    calls: int
+    fallback: str | None
+
+
+class Trace:
+    """Counts the calls made in its block, by this thread and by tasks started there."""
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[str, str, str, str | None], int] = {}
+        self._open = False
+        self._lock = threading.Lock()  # asyncio.to_thread carries a trace into other threads
+
+    def __enter__(self) -> Self:
+        self._open = True
+        if self not in active.get():
+            active.set((*active.get(), self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._open = False  # for tasks that outlive the block
+        active.set(tuple(each for each in active.get() if each is not self))
+
+    @property
+    def records(self) -> list[TraceRecord]:
+        """In the order of their first calls."""
+        return [TraceRecord(op, b, name, calls, why) for (op, b, name, why), calls in self._calls.copy().items()]
+
+    def __str__(self) -> str:
+        rows = [(each.op, f"{each.backend}/{each.name}", str(each.calls), each.fallback) for each in self.records]
+        if not rows:
+            return "no op was called"
+        rows.insert(0, ("op", "kernel", "calls", "fallback" if any(row[3] for row in rows) else None))
+        op, kernel, calls = (max(len(row[column] or "") for row in rows) for column in range(3))
+        return "\n".join(
+            f"{row[0]:{op}}  {row[1]:{kernel}}  {row[2]:>{calls}}  {row[3] or ''}".rstrip() for row in rows
+        )
+
+
+def trace() -> Trace:
+    """`with trace() as t:` counts the kernels that run; see `t.records`, or print `t`."""
+    return Trace()
+
+
+def record(traces: tuple[Trace, ...], plan: Plan) -> None:
+    key = (plan.call.op, str(plan.kernel.backend), str(plan.kernel.name), plan.fallback)
+    for each in traces:
+        if each._open:
+            with each._lock:
+                each._calls[key] = each._calls.get(key, 0) + 1

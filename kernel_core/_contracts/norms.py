@@ -1,0 +1,116 @@
+"""Normalisation over the last dimension."""
+
+from collections.abc import Callable
+from math import inf, nan
+from typing import Any
+
+import torch
+
+from .._errors import bad_argument
+from .checks import check_shape, last_dimension
+from .inputs import Inputs, Samples, having, sized
+from .op import Arguments, Autocast, Output, contract
+from .parameters import Floats
+from .tolerance import ROUNDING, arithmetic_step
+
+_ROWS: Samples = {
+    "SmolLM2-135M decode": lambda t: dict(x=t(1, 1, 576), weight=t(576)),
+    "Llama-3-8B prefill": lambda t: dict(x=t(1, 37, 4096), weight=t(4096), eps=1e-5),
+    "Qwen3 per-head norm": lambda t: dict(x=t(2, 5, 8, 128).transpose(1, 2), weight=t(128)),
+    "no weight": lambda t: dict(x=t(5, 352)),
+    "one dimension": lambda t: dict(x=t(352), weight=t(352)),
+    "weight of another dtype": lambda t: dict(x=t(5, 352), weight=t(352, dtype=t.other)),
+    "large eps": lambda t: dict(x=t(5, 64), weight=t(64), eps=0.5),
+    "transposed": lambda t: dict(x=t(96, 7).T, weight=t(96)),
+    "every other column": lambda t: dict(x=t(7, 192)[:, ::2], weight=t(192)[::2]),
+    "slice of a fused QKV": lambda t: dict(x=t(2, 7, 3 * 65)[..., 65:130], weight=t(66)[1:]),
+    "expanded rows": lambda t: dict(x=t(1, 40).expand(6, 40), weight=t(1).expand(40)),
+    "zero rows": lambda t: dict(x=t(0, 64), weight=t(64)),
+    "zero width": lambda t: dict(x=t(3, 0), weight=t(0)),
+    "many short rows": lambda t: dict(x=t(4099, 24), weight=t(24)),
+    "values near 8000": lambda t: dict(x=t(4, 1024, scale=500, mean=8000), weight=t(1024)),
+    "tiny values": lambda t: dict(x=t(4, 96, scale=1e-3), weight=t(96)),
+    "a row of zeros": lambda t: dict(x=having(t(3, 40), 0, 1), weight=t(40)),
+    "NaN": lambda t: dict(x=having(t(4, 67), nan, (0, 0), (2, 66)), weight=t(67)),
+    "infinity": lambda t: dict(x=having(t(3, 67), inf, (1, 5)), weight=t(67)),
+    **sized("width", lambda t, n: dict(x=t(3, n), weight=t(n))),
+    **sized("width", lambda t, n: dict(x=t(2, n), weight=t(n)), (65_537,)),
+}
+_RMS: Samples = {
+    **_ROWS,
+    "Gemma-2B offset": lambda t: dict(x=t(3, 2048), weight=t(2048, scale=0.3), offset=1.0),
+    "offset without a weight": lambda t: dict(x=t(3, 40), offset=1.0),
+}
+
+
+def _with(samples: Samples, extra: Callable[[Inputs, torch.Tensor], dict[str, Any]]) -> Samples:
+    def extended(build: Callable[[Inputs], dict[str, Any]]) -> Callable[[Inputs], dict[str, Any]]:
+        return lambda t: (given := build(t)) | extra(t, given["x"])
+
+    return {name: extended(build) for name, build in samples.items()}
+
+
+def _check(x: Floats, eps: float, **vectors: Floats | None) -> Output:
+    width = last_dimension("x", x)
+    for name, vector in vectors.items():
+        check_shape(name, vector, (width,), "the last dimension of x")
+    if not eps >= 0:
+        raise bad_argument("eps", eps, "a number that is not negative")
+    return x.shape, x.dtype
+
+
+@contract(tolerance=ROUNDING, samples=_RMS, autocast=Autocast("float32", ("x",), "rms_norm"))
+def rms_norm(x: Floats, weight: Floats | None = None, eps: float = 1e-6, *, offset: float = 0.0) -> list[Output]:
+    return [_check(x, eps, weight=weight)]
+
+
+def _round_the_sum(arguments: Arguments) -> Arguments:
+    x = arguments["x"]
+    return arguments | {"x": (x + arguments["residual"]).to(x.dtype), "residual": torch.zeros_like(x)}
+
+
+@contract(
+    tolerance=ROUNDING,
+    returns=2,
+    rounded=_round_the_sum,
+    autocast=Autocast("widest", ("x", "residual")),
+    samples={
+        **_with(_RMS, lambda t, x: dict(residual=t(*x.shape, scale=0.5))),
+        "residual of another dtype": lambda t: dict(x=t(5, 72), residual=t(5, 72, dtype=t.other), weight=t(72)),
+        "transposed residual": lambda t: dict(x=t(5, 72), residual=t(72, 5).T, weight=t(72)),
+        "x as its own residual": lambda t: dict(x=(x := t(5, 72)), residual=x),
+    },
+)
+def add_rms_norm(
+    x: Floats, residual: Floats, weight: Floats | None = None, eps: float = 1e-6, *, offset: float = 0.0
+) -> list[Output]:
+    check_shape("residual", residual, x.shape, "the shape of x")
+    return [_check(x, eps, weight=weight)] * 2
+
+
+def _centring_slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor | float:
+    """The mean is known to a few steps of the values' size; dividing by a small deviation magnifies that."""
+    x, weight = arguments["x"], arguments["weight"]
+    if not x.numel():
+        return 0.0
+    deviation = (x.var(-1, correction=0, keepdim=True) + arguments["eps"]).sqrt()
+    slack: torch.Tensor = 4 * arithmetic_step(dtype) * x.abs().mean(-1, keepdim=True) / deviation
+    return slack if weight is None else slack * weight.abs()
+
+
+@contract(
+    tolerance=ROUNDING,
+    slack=_centring_slack,
+    autocast=Autocast("float32", ("x",), "layer_norm"),
+    samples={
+        **_with(_ROWS, lambda t, x: dict(bias=t(x.shape[-1]))),
+        "GPT-2": lambda t: dict(x=t(2, 9, 768), weight=t(768), bias=t(768)),
+        "BERT eps": lambda t: dict(x=t(2, 9, 384), weight=t(384), bias=t(384), eps=1e-12),
+        "no weight and no bias": lambda t: dict(x=t(5, 72)),
+        "no bias": lambda t: dict(x=t(5, 72), weight=t(72)),
+        "bias of another dtype": lambda t: dict(x=t(5, 72), weight=t(72), bias=t(144, dtype=t.other)[::2]),
+        "mean far above the deviation": lambda t: dict(x=t(4, 768, mean=1000)),
+    },
+)
+def layer_norm(x: Floats, weight: Floats | None = None, bias: Floats | None = None, eps: float = 1e-5) -> list[Output]:
+    return [_check(x, eps, weight=weight, bias=bias)]

@@ -1,0 +1,41 @@
+"""How far a kernel's result may lie from the float64 reference."""
+
+from dataclasses import dataclass
+
+import torch
+
+# The gap between neighbouring float32 values near 1: what one step of arithmetic may cost, relative to its operands.
+_FLOAT32_STEP = 2.0**-23
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element may be off by `atol + rtol * abs(expected)`."""
+
+    rtol: float
+    atol: float
+    reason: str = ""
+
+
+# torch.testing.assert_close's defaults, except for float64, where those would pass float32 arithmetic.
+ROUNDING = {
+    torch.float16: Tolerance(1e-3, 1e-5, "float32 arithmetic, then at most two roundings to 11 bits"),
+    torch.bfloat16: Tolerance(1.6e-2, 1e-5, "float32 arithmetic, then at most four roundings to 8 bits"),
+    torch.float32: Tolerance(1.3e-6, 1e-5, "about ten float32 steps: sums in any order, polynomial exp and erf"),
+    torch.float64: Tolerance(1e-10, 1e-12, "float64 arithmetic throughout"),
+}
+
+
+def arithmetic_step(dtype: torch.dtype) -> float:
+    """The relative cost of one step of the arithmetic behind an output of this dtype."""
+    return 2.0**-52 if dtype == torch.float64 else _FLOAT32_STEP
+
+
+def dot_product_slack(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """For `left @ right`: a sum errs in proportion to its terms, however small cancellation leaves the result.
+
+    Summed in order, n terms of one sign drift by about sqrt(n) / 4 steps of their total.
+    """
+    steps = 2 + left.shape[-1] ** 0.5 / 4
+    slack: torch.Tensor = steps * arithmetic_step(dtype) * (left.abs() @ right.abs())
+    return slack

@@ -1,0 +1,57 @@
+"""Every error and warning that the dispatcher raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KernelCoreError(Exception):
+    """Base of every error that kernel-core raises."""
+
+
+class UnknownOpError(KernelCoreError, LookupError, AttributeError):
+    """No op has that name."""
+
+
+class BackendError(KernelCoreError, ValueError):
+    """A backend that was asked for is unknown or cannot run here."""
+
+
+class ArgumentError(KernelCoreError, TypeError, ValueError):
+    """An argument breaks the contract of the op or function that it was given to."""
+
+
+class NoKernelError(KernelCoreError, RuntimeError):
+    """No kernel may run this call. The message gives each candidate's reason."""
+
+
+class KernelUnavailable(KernelCoreError):
+    """Raised by a kernel, before it writes anything, to have the next kernel serve this call signature."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin, or a setting that names one, could not be used."""
+
+
+class FallbackWarning(UserWarning):
+    """The reference ran on an accelerator because no optimized kernel could."""
+
+
+def bad_argument(name: str, came: object, expected: object, *, of: str | None = None) -> ArgumentError:
+    """The one wording of a bad argument. `of` is the op or function that received it."""
+    message = f"argument '{name}': got {came}, expected {expected}"
+    return ArgumentError(f"{of}: {message}" if of else message)
+
+
+def kind_of(value: object) -> str:
+    """A short description of a value of the wrong kind."""
+    if value is None:
+        return "None"
+    if isinstance(value, (bool, int, float, str)):
+        return f"{type(value).__name__} {value!r:.60}"
+    return f"a {type(value).__name__}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers close matches; empty if there are none."""
+    matches = get_close_matches(name, sorted(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""

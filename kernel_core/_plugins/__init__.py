@@ -1,0 +1,1 @@
+"""What plugins declare, how they are found, and how each is kept from harming the others."""

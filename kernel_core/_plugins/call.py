@@ -1,0 +1,47 @@
+"""A call as hooks see it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._specs import Device, QuantizedSpec, TensorSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Mapping[str, Any]):
+    """One call's metadata. `call[name]` is a `TensorSpec`, a `QuantizedSpec` or a plain value, defaults included."""
+
+    op: str
+    arguments: Mapping[str, Any]
+    device: Device
+    needs_grad: bool = False
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arguments)
+
+    def __len__(self) -> int:
+        return len(self.arguments)
+
+    def __str__(self) -> str:
+        given = ", ".join(f"{name}={shown(value)}" for name, value in self.arguments.items() if value is not None)
+        return f"{self.op}({given}) on {self.device}"
+
+
+def shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(shown, value))}]"
+    return str(value) if isinstance(value, (TensorSpec, QuantizedSpec)) else repr(value)
+
+
+def tensor_specs(call: Call) -> list[tuple[str, TensorSpec]]:
+    """Each tensor among the arguments, those in lists included, with its parameter's name."""
+    specs = []
+    for name, value in call.arguments.items():
+        if type(value) is TensorSpec:
+            specs.append((name, value))
+        elif type(value) is tuple:
+            specs += [(name, item) for item in value if type(item) is TensorSpec]
+    return specs

@@ -1,0 +1,140 @@
+"""What a plugin hands to the core: its backend and its kernels."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from .._errors import bad_argument, kind_of
+from .._specs import MAX_ALIGNMENT, Device
+from .call import Call
+
+PLUGIN_API_VERSION = 1
+
+# Names with a meaning of their own wherever a backend is named.
+SCOPE, REFERENCE, CPU = "scope", "reference", "cpu"
+
+Answer = bool | str | None
+Capability = tuple[int, int]
+
+
+def canonical(name: str) -> str:
+    """A backend's name, or a kernel's id, in the form in which names are compared."""
+    return name.strip().lower().replace("-", "_")
+
+
+def _require(record: object, name: str, holds: bool, expected: str) -> None:
+    if not holds:
+        raise bad_argument(name, f"{getattr(record, name)!r:.80}", expected, of=type(record).__name__)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A family of kernels for one type of device, or for `"any"`.
+
+    `unavailable` is why it cannot run here, or a function that says so (or returns None) when first needed.
+    `describe_device` gives `call.device` for a torch device. `assume_device` gives it for the architecture in
+    `explain(assume="name:arch")`, and raises `ValueError` for one it does not know. `api_version` is the least
+    `PLUGIN_API_VERSION` that the plugin works with. `version` defaults to that of the plugin's distribution.
+    """
+
+    name: str
+    device_type: str
+    _: KW_ONLY
+    vendor: str | None = None
+    priority: int = 50
+    reference: bool = False
+    unavailable: str | Callable[[], str | None] | None = None
+    describe_device: Callable[[torch.device], Device] | None = None
+    assume_device: Callable[[str], Device] | None = None
+    api_version: int = 1
+    version: str | None = None
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.name, str) and re.fullmatch(r"[A-Za-z][\w.-]*", self.name) is not None
+        _require(self, "name", named, "a letter, then letters, digits, '_', '-' or '.'")
+        _require(self, "name", canonical(self.name) not in (SCOPE, REFERENCE, CPU), "a name that is not reserved")
+        typed = isinstance(self.device_type, str) and self.device_type.isidentifier() and self.device_type.islower()
+        _require(self, "device_type", typed, "a torch device type such as 'cpu' or 'cuda', or 'any'")
+        _require(self, "priority", isinstance(self.priority, (int, float)), "a number")
+        _require(self, "api_version", isinstance(self.api_version, int), "an integer")
+        late = callable(self.unavailable)
+        _require(self, "unavailable", late or isinstance(self.unavailable, str | None), "a reason, or a function")
+        for hook in ("describe_device", "assume_device"):
+            _require(self, hook, getattr(self, hook) is None or callable(getattr(self, hook)), "a function")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One implementation of an op, with its limits as data.
+
+    `fn` takes torch tensors under the op's parameter names; it declines calls that set a parameter it leaves out.
+    `dtypes` covers every floating tensor, or is a dict by argument. `contiguous` (True, or "last" for the last
+    dimension) and `alignment` (bytes) cover every tensor. The device must have all `features`, and a `capability`
+    within the inclusive range (lowest, highest), either of which may be None. `accepts` answers like the
+    `accepts_inputs` hook. `note` is shown by `explain`.
+    """
+
+    op: str
+    fn: Callable[..., Any]
+    _: KW_ONLY
+    name: str | None = None
+    priority: int = 0
+    dtypes: Collection[torch.dtype] | Mapping[str, Collection[torch.dtype]] | None = None
+    contiguous: bool | Literal["last"] = False
+    alignment: int | None = None
+    features: Collection[str] = ()
+    capability: tuple[Capability | None, Capability | None] | None = None
+    device_type: str | None = None
+    differentiable: bool = False
+    accepts: Callable[[Call], Answer] | None = None
+    note: str | None = None
+    backend: str | None = field(default=None, init=False, compare=False)  # set on the copy that is registered
+
+    def __post_init__(self) -> None:
+        op = getattr(self.op, "op_name", None) or getattr(self.op, "name", self.op)
+        name = self.name
+        if name is None:
+            name = getattr(getattr(self.fn, "func", self.fn), "__name__", type(self.fn).__name__).strip("<>")
+        features = (self.features,) if isinstance(self.features, str) else self.features
+        self.__dict__.update(op=op, name=name, features=tuple(features), dtypes=_dtypes(self.dtypes))
+        _require(self, "op", isinstance(op, str), "an op's name")
+        _require(self, "fn", callable(self.fn), "a function")
+        _require(self, "name", isinstance(name, str) and bool(re.fullmatch("[^/,=]+", name)), "a name without / , or =")
+        _require(self, "priority", isinstance(self.priority, (int, float)), "a number")
+        _require(self, "contiguous", self.contiguous in (True, False, "last"), "True, False or 'last'")
+        aligned = self.alignment is None or self.alignment in [1 << bit for bit in range(MAX_ALIGNMENT.bit_length())]
+        _require(self, "alignment", aligned, f"a power of two up to {MAX_ALIGNMENT}")
+        _require(self, "features", all(isinstance(each, str) for each in self.features), "names of features")
+        _require(self, "capability", _is_range(self.capability), "(lowest, highest), each (major, minor) or None")
+        _require(self, "accepts", self.accepts is None or callable(self.accepts), "a function of the call")
+
+    @property
+    def id(self) -> str:
+        """ "backend/name", good wherever a backend's name is."""
+        return f"{self.backend or SCOPE}/{self.name}"
+
+    def __hash__(self) -> int:
+        # `fn` and `dtypes` need not be hashable, and equal kernels must make equal scopes.
+        return hash((self.op, self.name))
+
+
+def _dtypes(given: object) -> Any:
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        return {name: _dtypes(each) for name, each in given.items()}
+    dtypes = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for dtype in dtypes:
+        if not isinstance(dtype, torch.dtype):
+            raise bad_argument("dtypes", kind_of(dtype), "torch dtypes, or a dict of them by argument", of="Kernel")
+    return dtypes
+
+
+def _is_range(given: object) -> bool:
+    def is_bound(bound: object) -> bool:
+        return bound is None or (isinstance(bound, tuple) and len(bound) == 2 and all(type(n) is int for n in bound))
+
+    return given is None or (isinstance(given, (tuple, list)) and len(given) == 2 and all(map(is_bound, given)))

@@ -1,0 +1,187 @@
+"""Quantized weights: the stored layout, and the rounding that fills it. docs/quantization.md gives the reasons."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch.nn.functional import pad
+
+from ._errors import ArgumentError, bad_argument, kind_of
+from ._specs import dtype_name
+
+LAYOUT_VERSION = 1
+TILE = 16  # output rows whose codes are interleaved
+_CHUNK = 1 << 19  # elements rounded at once, so that temporaries stay in cache
+
+
+def _check_format(bits: object, group_size: object, of: str) -> None:
+    if type(bits) is not int or bits not in (4, 8):
+        raise bad_argument("bits", kind_of(bits), "8 or 4", of=of)
+    if type(group_size) is not int or not 0 < group_size <= 1 << 16 or group_size % 8:
+        raise bad_argument("group_size", kind_of(group_size), "a multiple of 8, from 8 to 65536", of=of)
+
+
+def _stored_shapes(shape: tuple[int, int], bits: int, group_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    tiles, groups = (shape[0] + TILE - 1) // TILE, (shape[1] + group_size - 1) // group_size
+    return (tiles, groups * (group_size * bits // 32), TILE, 4), (tiles, groups, TILE)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedWeight:
+    """An (outputs, inputs) matrix as `bits`-bit codes, with one scale for each `group_size` inputs of an output.
+
+    Layout 1, with outputs padded to tiles of 16 and inputs to whole groups:
+
+    - `scales[t, g, r]`, bfloat16, belongs to group `g` of output `16 t + r`.
+    - `codes[t, w, r, j]` is a uint8. With 8 bits it is the code of input `4 w + j`; with 4 bits its low half is the
+      code of input `8 w + j` and its high half that of input `8 w + 4 + j`.
+    - A value is `(code - 2 ** (bits - 1)) * scale`. Padding holds the value 0.
+    """
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    shape: tuple[int, int]
+    bits: int
+    group_size: int
+    version: int = LAYOUT_VERSION
+
+    def __post_init__(self) -> None:
+        of = "QuantizedWeight"
+        if self.version != LAYOUT_VERSION:
+            raise ArgumentError(
+                f"{of}: the layout is version {self.version}, and this kernel-core reads version {LAYOUT_VERSION}. "
+                "Upgrade kernel-core, or quantize again."
+            )
+        _check_format(self.bits, self.group_size, of)
+        if not isinstance(self.shape, tuple) or len(self.shape) != 2 or self.shape[0] < 0 or self.shape[1] < 0:
+            raise bad_argument("shape", self.shape, "a tuple (outputs, inputs)", of=of)
+        self.check()
+
+    def check(self) -> None:
+        """Raise `ArgumentError` unless the tensors fit the layout. Dispatch repeats this, since tensors can change."""
+        of = "QuantizedWeight"
+        codes_shape, scales_shape = _stored_shapes(self.shape, self.bits, self.group_size)
+        for name, tensor, dtype, shape in (
+            ("codes", self.codes, torch.uint8, codes_shape),
+            ("scales", self.scales, torch.bfloat16, scales_shape),
+        ):
+            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+                raise bad_argument(name, kind_of(tensor), "a dense tensor", of=of)
+            if tensor.dtype != dtype or tensor.shape != shape:
+                came = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+                raise bad_argument(name, came, f"{dtype_name(dtype)}{list(shape)} for {self.shape}", of=of)
+            if not tensor.is_contiguous() or tensor.requires_grad:
+                raise bad_argument(name, "a strided or trainable tensor", "a contiguous constant", of=of)
+        if self.scales.device != self.codes.device:
+            raise bad_argument("scales", f"a tensor on {self.scales.device}", f"one on {self.codes.device}", of=of)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
+        """The same weight on another device."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise bad_argument("device", device, "a device; dequantize() gives floats", of="QuantizedWeight.to")
+        codes, scales = (tensor.to(device, non_blocking=non_blocking) for tensor in (self.codes, self.scales))
+        return replace(self, codes=codes, scales=scales)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The matrix that the codes stand for. It is exact in float32 and float64."""
+        codes = self.codes if self.bits == 8 else torch.cat((self.codes & 15, self.codes >> 4), dim=-1)
+        tiles, groups, _ = self.scales.shape
+        levels = codes.transpose(1, 2).reshape(tiles, TILE, groups, self.group_size).float() - (1 << self.bits - 1)
+        values = levels * self.scales.transpose(1, 2).float().unsqueeze(-1)
+        matrix = values.reshape(tiles * TILE, groups * self.group_size)[: self.shape[0], : self.shape[1]]
+        return matrix.to(dtype).contiguous()
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Plain tensors, for safetensors or `torch.save`. "format" is (version, bits, group size, outputs, inputs)."""
+        header = torch.tensor([self.version, self.bits, self.group_size, *self.shape], device="cpu")
+        return {"codes": self.codes, "scales": self.scales, "format": header}
+
+    @classmethod
+    def from_state_dict(cls, tensors: Mapping[str, torch.Tensor]) -> Self:
+        """The weight that `state_dict` saved, once its version and shapes are checked."""
+        of = "QuantizedWeight.from_state_dict"
+        if not isinstance(tensors, Mapping) or not {"codes", "scales", "format"} <= tensors.keys():
+            came = f"keys {list(tensors)[:8]}" if isinstance(tensors, Mapping) else kind_of(tensors)
+            raise bad_argument("tensors", came, "the keys 'codes', 'scales' and 'format'", of=of)
+        header = tensors["format"]
+        if not isinstance(header, torch.Tensor) or header.dtype != torch.int64 or header.ndim != 1 or not len(header):
+            raise bad_argument("format", kind_of(header), "a vector of int64", of=of)
+        if header[0] == LAYOUT_VERSION and len(header) != 5:
+            raise bad_argument("format", f"{len(header)} numbers", "5", of=of)
+        # A later layout may have another header; the constructor refuses it by its version.
+        version, bits, group_size, outputs, inputs = [*header[:5].tolist(), 0, 0, 0, 0][:5]
+        return cls(tensors["codes"], tensors["scales"], (outputs, inputs), bits, group_size, version)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through the constructor, so that an unpickled weight is checked too.
+        return type(self), (self.codes, self.scales, self.shape, self.bits, self.group_size, self.version)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({self.shape}, bits={self.bits}, group_size={self.group_size}, device='{self.device}')"
+
+
+QuantizedWeight.__module__ = "kernel_core"  # pickles hold this name, so it must outlive any move of this file
+torch.serialization.add_safe_globals([QuantizedWeight])
+
+
+def _levels(groups: torch.Tensor, scales: torch.Tensor, bits: int) -> torch.Tensor:
+    half = 1 << bits - 1
+    return (groups / torch.where(scales == 0, 1, scales)).round_().clamp_(-half, half - 1)
+
+
+def _scales(groups: torch.Tensor, bits: int) -> torch.Tensor:
+    """Scales are rounded to bfloat16 before any code is chosen, so their short mantissa adds no error."""
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    if bits == 8:
+        return (torch.maximum(-low, high) / 127).bfloat16().float()
+    # Levels run from -8 to 7, so the sign puts the largest magnitude on the longer side. Of several steps we keep the
+    # one with the least squared error, among those that leave no value further off than the first step could.
+    peak = torch.where(-low > high, low, high)
+    unit = torch.where(peak == 0, 1, peak.abs())
+    best = (peak / -7).bfloat16().float()
+    least = ((_levels(groups, best, 4) * best - groups) / unit).square_().sum(-1, keepdim=True)
+    for level in (-7.4, -7.7, -8.0, -8.3, -8.6):
+        scales = (peak / level).bfloat16().float()
+        errors = ((_levels(groups, scales, 4) * scales - groups) / unit).square_()
+        total = errors.sum(-1, keepdim=True)
+        better = (total < least) & (errors.amax(-1, keepdim=True) <= 14**-2)
+        best, least = torch.where(better, scales, best), torch.where(better, total, least)
+    return best
+
+
+def quantize(weight: torch.Tensor, bits: int = 8, group_size: int = 32) -> QuantizedWeight:
+    """Round an (outputs, inputs) matrix of any size to 8 or 4 bits, for `ops.quantized_linear`."""
+    _check_format(bits, group_size, "quantize")
+    if not isinstance(weight, torch.Tensor) or weight.layout != torch.strided or weight.is_nested or weight.is_meta:
+        raise bad_argument("weight", kind_of(weight), "a dense torch tensor that holds data", of="quantize")
+    if weight.ndim != 2 or not weight.is_floating_point():
+        came = f"{dtype_name(weight.dtype)}{list(weight.shape)}"
+        raise bad_argument("weight", came, "a floating matrix (outputs, inputs)", of="quantize")
+    shape = (weight.shape[0], weight.shape[1])
+    codes_shape, scales_shape = _stored_shapes(shape, bits, group_size)
+    codes = torch.empty(codes_shape, dtype=torch.uint8, device=weight.device)
+    scales = torch.empty(scales_shape, dtype=torch.bfloat16, device=weight.device)
+    tiles, groups, _ = scales_shape
+    step = max(1, _CHUNK // max(1, TILE * groups * group_size))
+    for first in range(0, tiles if groups else 0, step):
+        rows = weight.detach()[first * TILE : (first + step) * TILE].float()
+        if not rows.isfinite().all():
+            raise bad_argument("weight", "NaN or infinity", "values that are finite in float32", of="quantize")
+        rows = pad(rows, (0, groups * group_size - shape[1], 0, -len(rows) % TILE))
+        grouped = rows.reshape(-1, TILE, groups, group_size)
+        chosen = _scales(grouped, bits)
+        words = (_levels(grouped, chosen, bits) + (1 << bits - 1)).byte().reshape(len(grouped), TILE, -1, 32 // bits)
+        if bits == 4:
+            words = words[..., :4] | words[..., 4:] << 4
+        codes[first : first + step] = words.transpose(1, 2)
+        scales[first : first + step] = chosen.squeeze(-1).transpose(1, 2)
+    return QuantizedWeight(codes, scales, shape, bits, group_size)

@@ -1,0 +1,104 @@
+"""The one function that chooses a kernel. Dispatch, `explain` and error messages all use its result."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .. import _cache
+from .._contracts.op import Op
+from .._errors import KernelUnavailable, kind_of
+from .._plugins.call import Call, tensor_specs
+from .._plugins.records import Kernel
+from .._specs import Device, TensorSpec
+from .limits import input_limit
+from .ranking import Contender, ranking
+
+Verdict = tuple[Contender, str | None]  # None: it accepts
+
+# Kernels that raised KernelUnavailable, with the reason for each call signature.
+_set_aside: dict[Kernel, dict[str, str]] = {}
+
+
+@dataclass(frozen=True)
+class Request:
+    op: Op
+    arguments: dict[str, Any]  # specs and plain values, checked
+    device: torch.device | Device  # a `Device` is an assumed one
+    needs_grad: bool
+    reference_only: str | None  # why only torch code can serve the call
+    named: tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    call: Call
+    chosen: Contender | None
+    verdicts: list[Verdict]
+    fallback: str | None
+
+
+def select(request: Request, *, ask_all: bool = False) -> Choice:
+    """Take the first candidate that accepts. `ask_all` also hears those ranked below it, which changes nothing."""
+    ranked = ranking(request.op, request.device, request.named)
+    call = Call(request.op.name, request.arguments, ranked.device, request.needs_grad)
+    tensors = tensor_specs(call)
+    chosen, fallback = None, None
+    verdicts: list[Verdict] = []
+    for contender in ranked.contenders:
+        reason = contender.out or _declines(contender, call, tensors, request.reference_only)
+        if reason is None and chosen is None:
+            if contender.reference and not request.reference_only and not contender.names & ranked.asked_for:
+                broken = [(each, each.out) for each in ranked.contenders if each.registered is None]
+                fallback = _fallback_reason([*verdicts, *broken])
+            if fallback and ranked.strict:
+                reason = "would be a fallback, which strict mode forbids"
+            else:
+                chosen = contender
+        verdicts.append((contender, reason))
+        if chosen and not ask_all:
+            break
+    return Choice(call, chosen, verdicts, fallback if chosen and chosen.reference else None)
+
+
+def set_aside(kernel: Kernel, call: Call, error: KernelUnavailable) -> None:
+    if kernel not in _set_aside:
+        _cache.store(_set_aside, kernel, {})
+    _cache.store(_set_aside.get(kernel, {}), repr(call), str(error) or "raised KernelUnavailable")
+
+
+def _declines(
+    contender: Contender, call: Call, tensors: list[tuple[str, TensorSpec]], reference_only: str | None
+) -> str | None:
+    assert contender.registered is not None
+    kernel = contender.registered.kernel
+    if reference_only and not contender.reference:
+        return f"only the reference can serve this call: {reference_only}"
+    if reason := input_limit(contender.registered, call, tensors):
+        return reason
+    if _set_aside and kernel in _set_aside and (reason := _set_aside.get(kernel, {}).get(repr(call))):
+        return reason
+    if contender.device is not call.device:
+        call = replace(call, device=contender.device)
+    try:
+        reason = _reason(kernel.accepts(call)) if kernel.accepts else None
+        return reason or (_reason(contender.hook(call=call)) if contender.hook else None)
+    except Exception as error:
+        error.add_note(f"raised while asking kernel {kernel.id} whether it accepts {call}")
+        raise
+
+
+def _reason(answer: object) -> str | None:
+    if answer is None or answer is True:
+        return None
+    if answer is False or isinstance(answer, str):
+        return answer or "declines these inputs"
+    raise TypeError(f"the answer must be True, None, False or a reason, and it was {kind_of(answer)}")
+
+
+def _fallback_reason(verdicts: list[Verdict]) -> str | None:
+    by_reason: dict[str, list[str]] = {}
+    for contender, reason in verdicts:
+        if contender.expected and reason:
+            by_reason.setdefault(reason, []).append(contender.id)
+    return "; ".join(f"{', '.join(ids)}: {reason}" for reason, ids in by_reason.items()) or None

@@ -1,0 +1,73 @@
+"""What a user can set, as layers, and what a stack of layers means for one op."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .._contracts.op import Op
+from .._plugins.records import CPU, Kernel
+from .._plugins.registration import Registered
+
+# (op, names) pairs; an op of None stands for every op.
+Rules = tuple[tuple[str | None, tuple[str, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One `use` block's settings, or the process's. None leaves a setting to the layers outside."""
+
+    kernels: tuple[tuple[Op, Kernel], ...] = ()
+    prefer: Rules | None = None
+    disable: Rules | None = None
+    only: Rules | None = None
+    strict: bool | None = None
+    registered: tuple[Registered, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The settings in force for one op. `kernels` holds the scoped kernels, layer by layer from the innermost."""
+
+    kernels: tuple[tuple[Registered, ...], ...]
+    prefer: tuple[str, ...]
+    disable: frozenset[str]
+    only: frozenset[str] | None
+    strict: bool
+
+    def shuts_out(self, names: frozenset[str]) -> str | None:
+        """Why a kernel that answers to these names may not run."""
+        if names & self.disable:
+            return "disabled"
+        if self.only is not None and not names & self.only:
+            return f"shut out by only=[{', '.join(sorted(self.only))}]"
+        return None
+
+    def shuts_out_plugin(self, name: str, device_type: str | None) -> str | None:
+        """Why no kernel of this plugin may run. It is known from the name alone, so the plugin need not be imported."""
+        names = {name, CPU} if device_type == CPU else {name}
+        return self.shuts_out(frozenset(names | {each for each in self.only or () if each.startswith(f"{name}/")}))
+
+
+def _names(rules: Rules | None, op: str | None) -> tuple[str, ...]:
+    return tuple(name for rule_op, names in rules or () if rule_op == op for name in names)
+
+
+def policy_for(op: str | None, layers: Sequence[Layer]) -> Policy:
+    """Merge layers, innermost first. Preferences and disabled names add up; the innermost `only` and `strict` hold."""
+    only = None
+    for layer in layers:
+        ruled = {rule_op for rule_op, _ in layer.only or ()}
+        if op in ruled or None in ruled:
+            only = frozenset(_names(layer.only, op if op in ruled else None))
+            break
+    return Policy(
+        kernels=tuple(tuple(each for each in layer.registered if each.kernel.op == op) for layer in layers),
+        prefer=tuple(name for layer in layers for name in _names(layer.prefer, op) + _names(layer.prefer, None)),
+        disable=frozenset(name for layer in layers for name in _names(layer.disable, op) + _names(layer.disable, None)),
+        only=only,
+        strict=next((layer.strict for layer in layers if layer.strict is not None), False),
+    )
+
+
+def ops_named(layer: Layer) -> set[str | None]:
+    """The ops that the layer's rules single out, and None for all the others."""
+    return {None, *(op for rules in (layer.prefer, layer.disable, layer.only) for op, _ in rules or ())}

@@ -1,0 +1,189 @@
+"""The candidates for an op on a device, in order. Nothing here depends on a call's shapes or dtypes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from .. import _cache
+from .._contracts.op import Op
+from .._errors import NoKernelError
+from .._plugins.plugin import Plugin
+from .._plugins.records import CPU, REFERENCE, SCOPE, Answer, Backend, Kernel, canonical
+from .._plugins.registration import Registered, register_kernels
+from .._plugins.registry import plugins
+from .._specs import Device
+from . import scope
+from .devices import plain_description
+from .limits import hardware_limit
+from .named import check_backends
+from .policy import Policy, policy_for
+from .process import enabled_plugins, process_layer
+
+INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A kernel in the running, or a kernel or whole backend that is `out` whatever the inputs."""
+
+    backend: str
+    registered: Registered | None
+    device: Device
+    out: str | None = None
+    # If it does not run and the reference does, that is a fallback.
+    expected: bool = False
+    reference: bool = False
+    hook: Callable[..., Answer] | None = None
+    names: frozenset[str] = frozenset()
+    depth: int = 1 << 30  # of its scope, from the innermost
+    priority: tuple[int, int] = (0, 0)  # the backend's, then the kernel's
+
+    @property
+    def id(self) -> str:
+        return self.registered.kernel.id if self.registered else self.backend
+
+
+@dataclass(frozen=True)
+class Ranking:
+    contenders: tuple[Contender, ...]
+    device: Device
+    strict: bool
+    asked_for: frozenset[str]  # names under which the reference, should it run, was wanted
+
+
+def ranking(op: Op, device: torch.device | Device, named: tuple[str, ...] | None) -> Ranking:
+    """The ranking in the current scope, for a real device or an assumed one, among the backends `named`."""
+    table, within = _cache.tables.rankings, scope.current.get()
+    key = (op, device, named, within)
+    found: Ranking | None = table.get(key)
+    if found is None:
+        found = _rank(op, device, named, policy_for(canonical(op.name), [*scope.layers_of(within), process_layer()]))
+        _cache.store(table, key, found)
+    return found
+
+
+def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, policy: Policy) -> Ranking:
+    check_backends(named or (), assumed=isinstance(device, Device))
+    shared, serving, absent = _survey(device, policy)
+    everyone = frozenset({CPU} if shared.type == CPU else ())
+
+    def is_named(backend: str, *, reference: bool = False) -> bool:
+        wanted = {name.partition("/")[0] for name in named or ()}
+        return named is None or bool(wanted & {canonical(backend), *everyone}) or (reference and REFERENCE in wanted)
+
+    contenders = []
+    for depth, kernels in enumerate(policy.kernels):
+        scoped = Contender(SCOPE, None, shared, names=everyone, depth=depth)
+        contenders += [_contender(scoped, each, replace(policy, only=None)) for each in kernels]
+    for plugin, backend, described in serving:
+        if is_named(backend.name, reference=backend.reference):
+            names = everyone | {REFERENCE} if backend.reference else everyone
+            base = Contender(backend.name, None, described, reference=backend.reference, names=names)
+            base = replace(base, priority=(backend.priority, 0))
+            for each in plugin.kernels(op):
+                contenders.append(_contender(replace(base, hook=plugin.accepts(each.kernel)), each, policy))
+            if plugin.broken:
+                absent.append(Contender(backend.name, None, shared, plugin.broken, expected=True))
+            elif named and not plugin.kernels(op) and not (backend.reference and op.body):
+                absent.append(Contender(backend.name, None, shared, f"has no kernel for {op.name}"))
+    if op.body:
+        # An outsider's op is its own reference, and answers to the names of the built-in ops' reference too.
+        base = Contender(REFERENCE, None, shared, reference=True, names=everyone | {"cpu_ref"})
+        contenders.append(_contender(base, _body_kernel(op), policy))
+
+    if named is not None:
+        contenders = [each for each in contenders if each.names.intersection(named)]
+    contenders.sort(
+        key=lambda each: (
+            _position(each, named or ()),
+            each.depth,
+            _position(each, policy.prefer),
+            -each.priority[0],
+            -each.priority[1],
+            "" if each.backend == SCOPE else canonical(each.id),  # scoped kernels keep their given order
+        )
+    )
+    contenders += sorted((each for each in absent if is_named(each.backend)), key=lambda each: each.backend)
+    asked_for = frozenset((*(named or ()), *policy.prefer)) - {CPU}
+    return Ranking(tuple(contenders), shared, policy.strict, asked_for)
+
+
+def _survey(
+    device: torch.device | Device, policy: Policy
+) -> tuple[Device, list[tuple[Plugin, Backend, Device]], list[Contender]]:
+    """The device's description, the plugins that serve it with the description that each sees, and the others."""
+    plain = device if isinstance(device, Device) else plain_description(device)
+    able, absent = [], []
+
+    def other_hardware(backend: Backend, described: Device) -> str | None:
+        if backend.device_type not in ("any", described.type):
+            return f"serves {backend.device_type} devices, not {described.type}"
+        if backend.vendor and described.vendor and backend.vendor.lower() != described.vendor.lower():
+            return f"serves {backend.vendor} devices, not {described.vendor}"
+        return None
+
+    for name, plugin in plugins().items():
+        reason = policy.shuts_out_plugin(name, plain.type)
+        if reason and name == "cpu_ref" and REFERENCE in (policy.only or ()):
+            reason = policy.shuts_out_plugin(REFERENCE, plain.type)
+        backend = None if reason else plugin.backend()
+        reason = reason or (other_hardware(backend, plain) if backend else None)
+        if reason:
+            absent.append(Contender(plugin.name, None, plain, reason))
+            continue
+        own = None if isinstance(device, Device) or plugin.unavailable() else plugin.describe(device)
+        reason = plugin.broken if isinstance(device, Device) else plugin.unavailable()
+        if reason:
+            absent.append(Contender(plugin.name, None, plain, reason, expected=True))
+        elif backend:
+            able.append((plugin, backend, own))
+
+    # A plugin's description serves the others too, except on the CPU, where it could only hide the core's from them.
+    able.sort(key=lambda each: (-each[1].priority, each[1].name))
+    shared = plain if plain.type == CPU else next((own for _, _, own in able if own), plain)
+    serving = []
+    for plugin, backend, own in able:
+        if reason := other_hardware(backend, own or shared):
+            absent.append(Contender(plugin.name, None, plain, reason))
+        else:
+            serving.append((plugin, backend, own or shared))
+    return shared, serving, absent
+
+
+def _contender(base: Contender, registered: Registered, policy: Policy) -> Contender:
+    kernel = registered.kernel
+    names = base.names | {canonical(base.backend), canonical(kernel.id)}
+    out = policy.shuts_out(names)
+    if not out and kernel.device_type not in (None, "any", base.device.type):
+        out = f"serves {kernel.device_type} devices, not {base.device.type}"
+    return replace(
+        base,
+        registered=registered,
+        names=names,
+        expected=not out and not base.reference,
+        out=out or hardware_limit(kernel, base.device),
+        priority=(base.priority[0], kernel.priority),
+    )
+
+
+def _position(contender: Contender, names: Sequence[str]) -> int:
+    return next((index for index, name in enumerate(names) if name in contender.names), len(names))
+
+
+@cache
+def _body_kernel(op: Op) -> Registered:
+    assert op.body is not None
+    return register_kernels(op, REFERENCE, [Kernel(op.name, op.body, name="definition", differentiable=True)])[0]
+
+
+def reference_kernel(op: Op) -> Registered:
+    """The op's definition, whatever the scope: what tracers record, and what tests take as the truth."""
+    if op.body:
+        return _body_kernel(op)
+    for plugin in sorted(enabled_plugins(), key=lambda each: each.name != "cpu_ref"):
+        backend = plugin.backend()
+        if backend and backend.reference and not plugin.unavailable() and plugin.kernels(op):
+            return plugin.kernels(op)[0]
+    raise NoKernelError(f"{op.name} needs its reference here, and none is installed and enabled. {INSTALL_HINT}")

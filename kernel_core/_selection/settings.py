@@ -1,0 +1,99 @@
+"""`use` and `configure`: users' settings, checked and made into layers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+from .._errors import BackendError, bad_argument, kind_of
+from .._plugins.records import SCOPE, Kernel, canonical
+from .._plugins.registration import register_kernels
+from . import scope
+from .binding import bound
+from .policy import Layer, Rules
+from .process import amend, find_op, unknown_name
+
+Names = str | Iterable[str] | Mapping[str, str | Iterable[str]]
+Kernels = Kernel | Iterable[Kernel]
+_F = TypeVar("_F", bound=Callable[..., Any])
+_UNCHANGED: Any = object()
+
+
+class Use:
+    """Settings for a `with` block or a decorated function. One object may be entered again, and by many threads."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    def __enter__(self) -> Self:
+        scope.enter(self._layer)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        scope.leave(self._layer)
+
+    def __call__(self, fn: _F) -> _F:
+        return bound(fn, self._layer)
+
+
+def use(
+    *,
+    kernels: Kernels | None = None,
+    prefer: Names | None = None,
+    disable: Names | None = None,
+    only: Names | None = None,
+    strict: bool | None = None,
+) -> Use:
+    """Steer the calls in a block or a function. Tasks started there inherit the settings; threads do not.
+
+    `kernels` rank first. `prefer` ranks backends ahead of the others, `disable` removes some, and `only` removes all
+    others; each takes names or kernel ids, or a dict from op to them. `strict` makes a fallback an error.
+    """
+    return Use(layer_of("use", kernels=kernels, prefer=prefer, disable=disable, only=only, strict=strict))
+
+
+def configure(
+    *,
+    kernels: Kernels | None = _UNCHANGED,
+    prefer: Names | None = _UNCHANGED,
+    disable: Names | None = _UNCHANGED,
+    only: Names | None = _UNCHANGED,
+    strict: bool | None = _UNCHANGED,
+) -> None:
+    """The settings of `use`, for the whole process and every thread.
+
+    An argument that is left out keeps its value, and None restores the environment's. `configure()` restores all.
+    """
+    given = {"kernels": kernels, "prefer": prefer, "disable": disable, "only": only, "strict": strict}
+    given = {name: value for name, value in given.items() if value is not _UNCHANGED}
+    layer = layer_of("configure", **given)
+    amend({name: getattr(layer, name) for name in [*given, *(["registered"] if "kernels" in given else [])]})
+
+
+def layer_of(of: str, *, kernels: Any = None, strict: Any = None, **names: Any) -> Layer:
+    if not isinstance(strict, bool | None):
+        raise bad_argument("strict", kind_of(strict), "True, False or None", of=of)
+    listed = [] if kernels is None else list(kernels) if isinstance(kernels, Iterable) else [kernels]
+    for kernel in listed:
+        if not isinstance(kernel, Kernel):
+            raise bad_argument("kernels", kind_of(kernel), "a list of Kernel(op, fn) records", of=of)
+    paired = tuple((find_op(kernel.op), kernel) for kernel in listed)
+    registered = tuple(each for op in dict(paired) for each in register_kernels(op, SCOPE, listed))
+    rules = {setting: _rules(value, setting, of) for setting, value in names.items()}
+    return Layer(kernels=paired, registered=registered, strict=strict, **rules)
+
+
+def _rules(given: object, setting: str, of: str) -> Rules | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        return ((None, _names(given, setting, of)),)
+    return tuple((canonical(find_op(op).name), _names(names, setting, of)) for op, names in given.items())
+
+
+def _names(given: object, setting: str, of: str) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for name in names:
+        if not isinstance(name, str):
+            raise bad_argument(setting, kind_of(name), "backends' names, or a dict from op to names", of=of)
+        if problem := unknown_name(canonical(name)):
+            raise BackendError(f"{of}({setting}=...): {problem}")
+    return tuple(canonical(str(name)) for name in names)

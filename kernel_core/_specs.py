@@ -1,0 +1,150 @@
+"""Metadata records: all that selection and plugin hooks ever see of tensors and devices."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+from math import prod
+
+import torch
+
+from ._errors import bad_argument, kind_of
+
+# Torch aligns CPU allocations to 64 bytes. Telling larger alignments apart would make equal calls miss the cache.
+MAX_ALIGNMENT = 64
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def alignment_of(pointer: int) -> int:
+    pointer |= MAX_ALIGNMENT
+    return pointer & -pointer
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _sizes(name: str, values: object) -> tuple[int, ...]:
+    if not isinstance(values, Sequence) or not all(isinstance(value, int) and value >= 0 for value in values):
+        raise bad_argument(name, repr(values), "a sequence of non-negative integers", of="TensorSpec")
+    return tuple(values)
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """A tensor without its data. `strides` are in elements; `alignment` is the data pointer's, in bytes, up to 64."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    alignment: int
+    requires_grad: bool
+    pinned: bool = False  # for `explain`: a pinned host tensor joins a call on a GPU
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        alignment: int = MAX_ALIGNMENT,
+        requires_grad: bool = False,
+        *,
+        pinned: bool = False,
+    ) -> None:
+        shape = _sizes("shape", shape)
+        strides = contiguous_strides(shape) if strides is None else _sizes("strides", strides)
+        if len(strides) != len(shape):
+            raise bad_argument("strides", strides, f"one for each dimension of {shape}", of="TensorSpec")
+        if not isinstance(dtype, torch.dtype):
+            raise bad_argument("dtype", kind_of(dtype), "a torch.dtype", of="TensorSpec")
+        try:
+            device = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise bad_argument("device", kind_of(device), "a torch device", of="TensorSpec") from None
+        self.__dict__.update(shape=shape, strides=strides, dtype=dtype, device=device)
+        self.__dict__.update(alignment=alignment, requires_grad=requires_grad, pinned=pinned)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def is_contiguous(self) -> bool:
+        """As torch's: the stride of a dimension of size 1 does not matter, nor any stride of an empty tensor."""
+        expected = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size != 1 and stride != expected:
+                return 0 in self.shape
+            expected *= size
+        return True
+
+    def __str__(self) -> str:
+        text = f"{dtype_name(self.dtype)}{list(self.shape)}"
+        if not self.is_contiguous():
+            text += f" strides {list(self.strides)}"
+        return f"{text} requires_grad" if self.requires_grad else text
+
+
+def converted(spec: TensorSpec, dtype: torch.dtype, device: torch.device) -> TensorSpec:
+    """The spec of a contiguous copy in another dtype or on another device."""
+    copy = object.__new__(TensorSpec)
+    copy.__dict__.update(vars(spec), strides=contiguous_strides(spec.shape), alignment=MAX_ALIGNMENT)
+    copy.__dict__.update(dtype=dtype, device=device, pinned=False)
+    return copy
+
+
+def spec_of(tensor: torch.Tensor, pointer: int = 0) -> TensorSpec:
+    """Skips the constructor's checks: a cache miss pays for this once per tensor, and sizes may be symbolic."""
+    spec = object.__new__(TensorSpec)
+    spec.__dict__.update(
+        shape=tuple(tensor.shape),
+        strides=tensor.stride(),
+        dtype=tensor.dtype,
+        device=tensor.device,
+        alignment=alignment_of(pointer),
+        requires_grad=tensor.requires_grad,
+    )
+    return spec
+
+
+@dataclass(frozen=True)
+class QuantizedSpec:
+    """A `QuantizedWeight` without its data. `shape` is (outputs, inputs), before padding."""
+
+    shape: tuple[int, int]
+    bits: int = 8
+    group_size: int = 32
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 - immutable
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(shape=tuple(self.shape), device=torch.device(self.device))
+
+    def __str__(self) -> str:
+        return f"int{self.bits}{list(self.shape)} in groups of {self.group_size}"
+
+
+@dataclass(frozen=True)
+class Device:
+    """The hardware that a call runs on. `capability` is (major, minor); `features` are lower-case names."""
+
+    type: str
+    index: int | None = None
+    _: KW_ONLY
+    vendor: str | None = None
+    arch: str | None = None
+    capability: tuple[int, int] | None = None
+    features: Collection[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        capability = None if self.capability is None else tuple(self.capability)
+        self.__dict__.update(features=frozenset(self.features), capability=capability)
+
+    def __str__(self) -> str:
+        name = self.type if self.index is None else f"{self.type}:{self.index}"
+        details = " ".join(filter(None, (self.vendor, self.arch)))
+        return f"{name} ({details})" if details else name

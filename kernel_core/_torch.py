@@ -1,0 +1,91 @@
+"""The only module that touches torch's private functions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+if torch.backends.mps.is_built():  # torch leaves MPS out of that answer
+    any_autocast = lambda: torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # noqa: E731
+below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
+functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_jit_tracing = torch._C._is_tracing
+
+
+def forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def interception() -> str | None:
+    """What is watching this thread's torch calls, and would miss the work of a kernel that reads raw memory."""
+    if _dispatch_modes() or (_function_modes() and torch._ops._len_torch_dispatch_stack_pre_dispatch()):
+        return "a torch dispatch mode is active"
+    if functorch_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD is active"
+    if _jit_tracing():
+        return "torch.jit.trace is active"
+    return None
+
+
+def not_plain_memory(tensor: torch.Tensor) -> str | None:
+    """What the tensor is, if its values are something other than the bytes at its data pointer."""
+    if type(tensor) not in ORDINARY_TYPES:
+        return f"a {type(tensor).__name__}"
+    if tensor.is_meta:
+        return "a meta tensor"
+    if tensor.is_neg() or tensor.is_conj():
+        return "lazily negated or conjugated"
+    if not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor) or tensor._is_zerotensor():
+        return "a wrapper tensor"
+    if not tensor.is_cpu and tensor.device.type in ("xla", "lazy"):
+        return "a lazy tensor"
+    return None
+
+
+@contextmanager
+def jit_trace_paused() -> Iterator[None]:
+    """Under torch.jit.trace sizes are tensors, and comparing them warns; inside this block they are integers."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def has_autocast_rule(aten_op: str, device_type: str) -> bool:
+    """Whether this torch casts `aten_op` under autocast: its lists differ by device and by version."""
+    key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_op}", key)  # type: ignore[arg-type]
+
+
+def run_while_tracing(fn: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def owns_plain_storage(tensor: torch.Tensor) -> bool:
+    """Whether a tensor that only the reference may read still keeps its elements in a storage of its own."""
+    plain_dispatch = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    wrapped = not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor)
+    return plain_dispatch and not wrapped and (tensor.is_cpu or tensor.is_cuda) and not tensor._is_zerotensor()
+
+
+def register_fake(library: torch.library.Library, name: str, fn: Callable[..., Any]) -> None:
+    """`torch.library.register_fake` reads the caller's source file for each op, which would slow our import."""
+    from torch._library.simple_registry import singleton
+
+    singleton.find(f"{library.ns}::{name}").fake_impl.register(fn, "kernel_core", lib=library)

@@ -1,0 +1,115 @@
+"""What a result should be: the reference in float64, within the op's tolerance."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._contracts.inputs import Inputs
+from .._contracts.op import Arguments, Op
+from .._quantized import QuantizedWeight
+from .._selection.process import find_op
+from .._selection.ranking import reference_kernel
+from .._specs import dtype_name
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output: its true values, the dtype that a kernel must give, and how far each element may be off."""
+
+    values: torch.Tensor
+    dtype: torch.dtype
+    allowed: torch.Tensor
+
+
+def samples(op: str | Callable[..., Any], dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Arguments]]:
+    """The op's sample inputs on the CPU, as `(name, keyword arguments)`. The same call gives the same values."""
+    for name, build in find_op(op).samples.items():
+        yield name, build(Inputs(dtype))
+
+
+def assert_matches(op: str | Callable[..., Any], result: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Raise `AssertionError` unless `result` is right for these arguments: shape, dtype, contiguity and values."""
+    found = find_op(op)
+    expected = expected_outputs(found, found.checked(found.bind(args, kwargs)))
+    outputs = as_outputs(result)
+    if len(outputs) != len(expected):
+        raise AssertionError(f"{found.name}: got {len(outputs)} outputs, expected {len(expected)}")
+    for index, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        problem = wrong_form(output, wanted, contiguous=found.body is None) or wrong_values(output, wanted)
+        if problem:
+            raise AssertionError(f"{found.name}, output {index}: {problem}")
+
+
+def as_outputs(result: Any) -> list[Any]:
+    return [] if result is None else list(result) if isinstance(result, tuple) else [result]
+
+
+def copied(arguments: Arguments, *, widen: bool = False) -> Arguments:
+    """The arguments on the CPU, detached from the originals; floating ones in float64 if `widen`."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            dtype = torch.float64 if widen and value.is_floating_point() else value.dtype
+            return value.detach().to("cpu", dtype, copy=True)
+        if isinstance(value, QuantizedWeight):
+            return value.to("cpu")
+        return tuple(map(copy, value)) if isinstance(value, (list, tuple)) else value
+
+    return {name: copy(value) for name, value in arguments.items()}
+
+
+def expected_outputs(op: Op, arguments: Arguments) -> list[Expected]:
+    """`arguments` are bound and checked, and are left untouched."""
+    reference = reference_kernel(op).kernel.fn
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        if op.outputs:
+            dtypes = [dtype for _, dtype in op.outputs(**arguments)]
+        else:
+            dtypes = [each.dtype for each in as_outputs(reference(**copied(arguments)))]
+        wide = copied(op.rounded(arguments) if op.rounded else arguments, widen=True)
+        slacks = [op.slack(wide, dtype) if op.slack else 0.0 for dtype in dtypes]
+        outputs = as_outputs(reference(**wide))
+    return [expectation(op, *each) for each in zip(outputs, dtypes, slacks, strict=True)]
+
+
+def expectation(op: Op, values: torch.Tensor, dtype: torch.dtype, slack: torch.Tensor | float = 0.0) -> Expected:
+    tolerance = op.tolerance.get(dtype.to_real() if dtype.is_complex else dtype)
+    if tolerance is None:  # integers are exact
+        return Expected(values, dtype, torch.zeros(values.shape, dtype=torch.float64, device="cpu"))
+    slack = slack.nan_to_num(0, 0, 0) if isinstance(slack, torch.Tensor) else slack
+    return Expected(values, dtype, tolerance.atol + tolerance.rtol * values.abs().nan_to_num(0, 0, 0) + slack)
+
+
+def wrong_form(output: object, expected: Expected, *, contiguous: bool = True) -> str | None:
+    if not isinstance(output, torch.Tensor):
+        return f"it is a {type(output).__name__}, expected a tensor"
+    if output.shape != expected.values.shape:
+        return f"its shape is {list(output.shape)}, expected {list(expected.values.shape)}"
+    if output.dtype != expected.dtype:
+        return f"its dtype is {dtype_name(output.dtype)}, expected {dtype_name(expected.dtype)}"
+    if contiguous and not output.is_contiguous():
+        return f"its strides are {list(output.stride())}, expected a contiguous tensor"
+    return None
+
+
+def wrong_values(output: torch.Tensor, expected: Expected) -> str | None:
+    """The number of wrong elements, and the place and size of the worst."""
+    true = expected.values
+    got = output.detach().to("cpu", true.dtype)
+    if true.is_floating_point() or true.is_complex():
+        error = (got - true).abs()
+        # A value beyond the output dtype's range is right as an infinity.
+        right = (error <= expected.allowed) | (got == true.to(expected.dtype)) | (got.isnan() & true.isnan())
+    else:
+        error, right = (got.double() - true.double()).abs(), got == true
+    if right.all():
+        return None
+    excess = (error / expected.allowed).nan_to_num(torch.inf, torch.inf).masked_fill(right, -1)
+    place = tuple(int(index) for index in torch.unravel_index(excess.argmax(), excess.shape)) if excess.ndim else ()
+    return (
+        f"{int((~right).sum())} of {right.numel()} values are wrong; the worst, at {list(place)}, is "
+        f"{got[place].item():.8g}, expected {true[place].item():.8g} "
+        f"(off by {error[place].item():.3g}, allowed {expected.allowed[place].item():.3g})"
+    )
