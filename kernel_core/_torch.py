@@ -19,7 +19,7 @@ functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
-_jit_tracing = torch._C._is_tracing
+jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
 def forward_ad_active() -> bool:
@@ -34,7 +34,7 @@ def interception() -> str | None:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode AD is active"
-    if _jit_tracing():
+    if jit_tracing():
         return "torch.jit.trace is active"
     return None
 
@@ -68,7 +68,7 @@ def jit_trace_paused() -> Iterator[None]:
 def has_autocast_rule(aten_op: str, device_type: str) -> bool:
     """Whether this torch casts `aten_op` under autocast: its lists differ by device and by version."""
     key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_op}", key)  # type: ignore[arg-type]
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_op}", key)
 
 
 def run_while_tracing(fn: _F) -> _F:

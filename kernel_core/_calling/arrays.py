@@ -85,7 +85,7 @@ class Converted:
         if host is not None:
             return self._from_numpy(name, host)
         try:
-            return torch.from_dlpack(array)
+            return torch.utils.dlpack.from_dlpack(array)
         except Exception as error:
             came = f"{kind_of(array)} that DLPack cannot share ({error})"
             raise self._refusal(name, came, "an array with its data in one place") from error

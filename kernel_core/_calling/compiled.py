@@ -123,7 +123,7 @@ class Compiled:
         if self.op.outputs:
             shapes = self.op.outputs(**arguments)
         else:
-            result = reference_kernel(self.op).kernel.fn(**arguments) if self.op.returns else ()
+            result: Any = reference_kernel(self.op).kernel.fn(**arguments) if self.op.returns else ()
             shapes = [(each.shape, each.dtype) for each in ([result] if self.op.returns == 1 else result)]
         devices = [tensor.device for tensor in _tensors(arguments) if tensor.device.type != "cpu"]
         device = devices[0] if devices else current_device(options.get("device_type", "cpu"))

@@ -35,7 +35,7 @@ def entry_point(op: Op) -> Callable[..., Any]:
         plans = _cache.tables.plans
         key = signature(op, args, kwargs)
         plan = plans.get(key) or _plan(op, args, kwargs, plans, key)
-        if type(plan) is not Plan:
+        if not isinstance(plan, Plan):
             return plan()
         try:
             result = plan.run(*args, **kwargs)

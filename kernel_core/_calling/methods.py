@@ -23,7 +23,7 @@ class Module:
         """
         model = self.model
         calls_itself = isinstance(model, torch.nn.Module) or (callable(model) and not hasattr(model, "forward"))
-        method = model if name == "forward" and calls_itself else getattr(model, str(name), None)
+        method: Any = model if name == "forward" and calls_itself else getattr(model, str(name), None)
         if not callable(method):
             methods = [each for each in dir(type(model)) if not each.startswith("_")]
             found = "has no such attribute" if method is None else f"has {kind_of(method)} there"
@@ -32,7 +32,8 @@ class Module:
                 f"{did_you_mean(str(name), methods)}"
             )
         layer = layer_of("load_method", kernels=kernel_registry)
-        return bound(method, layer) if layer.kernels else method
+        loaded: Callable[..., Any] = bound(method, layer) if layer.kernels else method
+        return loaded
 
     def load_forward(self, kernel_registry: Kernels | None = ()) -> Callable[..., Any]:
         """`load_method("forward", kernel_registry)`."""

@@ -64,7 +64,7 @@ class _Survey:
         if tensor.layout != torch.strided or tensor.is_nested:
             came = "a nested tensor" if tensor.is_nested else f"a tensor of layout {tensor.layout}"
             raise bad_argument(name, came, "a dense tensor", of=self.op.name)
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             raise bad_argument(name, "an uninitialized parameter", "a tensor with data", of=self.op.name)
         if kind := _torch.not_plain_memory(tensor):
             self.reference_only = self.reference_only or f"{name} is {kind}"
@@ -84,7 +84,7 @@ def prepare(
     assumed: Device | None = None,
 ) -> Prepared:
     """Check a call whose arrays are tensors already, and describe it as the kernel would receive it."""
-    if torch.jit.is_tracing():
+    if _torch.jit_tracing():
         with _torch.jit_trace_paused():
             prepared = prepare(op, arguments, backend, device_type, specs_allowed=specs_allowed, assumed=assumed)
         return replace(prepared, request=replace(prepared.request, reference_only="torch.jit.trace is active"))
@@ -100,7 +100,7 @@ def prepare(
     if assumed is None:
         device, joining = infer_device(op, survey.placed, wanted)
     elif wanted in (None, assumed.type):
-        device, joining = torch.device(assumed.type, assumed.index), {name for name, _ in survey.placed}
+        device, joining = torch.device(assumed.type, assumed.index or 0), {name for name, _ in survey.placed}
     else:
         raise bad_argument("device_type", repr(wanted), f"'{assumed.type}', as assume= says", of=op.name)
     for name in joining:

@@ -28,7 +28,7 @@ def fits_storage(tensor: torch.Tensor) -> bool:
     return not span or (int(tensor.storage_offset()) + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind in ORDINARY_TYPES:
         if value.layout != torch.strided or value.is_nested or not_plain_memory(value) or not fits_storage(value):

@@ -17,7 +17,7 @@ def discover() -> tuple[dict[str, Plugin], list[PluginWarning]]:
     import importlib_metadata
 
     problems = []
-    claims: dict[str, dict[str, tuple[EntryPoint, Distribution]]] = {}
+    claims: dict[str, dict[str, tuple[Any, Any]]] = {}
     seen = set()
     # `entry_points()` would let one distribution's damaged metadata hide every plugin.
     for distribution in importlib_metadata.distributions():

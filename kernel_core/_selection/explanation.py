@@ -78,7 +78,8 @@ def explanation_of(choice: Choice) -> Explanation:
     chosen, candidates = None, []
     for contender, reason in choice.verdicts:
         kernel = contender.registered.kernel if contender.registered else None
-        candidates.append(Candidate(contender.backend, kernel and kernel.name, reason, kernel and kernel.note))
+        name, note = (kernel.name, kernel.note) if kernel else (None, None)
+        candidates.append(Candidate(contender.backend, name, reason, note))
         if contender is choice.chosen:
             chosen = candidates[-1]
     return Explanation(choice.call, chosen, tuple(candidates), choice.fallback)

@@ -3,7 +3,9 @@
 Reasons name no sizes, so that calls that fall back for one cause share one warning.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+import torch
 
 from .._plugins.call import Call, shown
 from .._plugins.records import Kernel
@@ -36,6 +38,7 @@ def input_limit(registered: Registered, call: Call, tensors: list[tuple[str, Ten
         if call.arguments[parameter.name] != parameter.default:
             return f"does not take '{parameter.name}', so it must be {shown(parameter.default)}"
     dtypes, contiguous, alignment = kernel.dtypes, kernel.contiguous, kernel.alignment
+    allowed: Collection[torch.dtype] | None
     for name, spec in tensors:
         if isinstance(dtypes, tuple):
             allowed = dtypes if spec.dtype.is_floating_point else None
