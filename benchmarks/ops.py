@@ -5,6 +5,7 @@ import json
 import sys
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import kernel_core as kc
 import torch
@@ -35,7 +36,7 @@ class Result:
 
 def measure(case: Case, dtype: str, *, rounds: int, with_compile: bool) -> Result:
     torch.manual_seed(0)
-    inputs = case.inputs(DTYPES[dtype])
+    inputs: dict[str, Any] = case.inputs(DTYPES[dtype])
     op, source = getattr(kc.ops, case.op), inputs[case.copied]
     expected = op(**inputs, backend="cpu_ref")
     verify_peer = partial(_assert_near, expected)

@@ -44,7 +44,7 @@ def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | N
     grouped = not known(q.shape[1] == k.shape[1])
     out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=grouped)
     if records_gradients(q, k, v):
-        out = _TwiceDifferentiable.apply(out.clone(), q, k, v, bias, scale, causal)
+        out = _TwiceDifferentiable.apply(out.clone(), q, k, v, bias, scale, causal)  # type: ignore[no-untyped-call]
     return out
 
 

@@ -27,6 +27,6 @@ def ordinary(*tensors: Tensor) -> bool:
 
 def records_gradients(*tensors: Tensor) -> bool:
     """Whether eager autograd is recording, so that a gradient of a gradient may be asked for later."""
-    if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
