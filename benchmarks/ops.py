@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import kernel_core as kc
 import torch
+
+import kernel_core as kc
 from kernel_core import testing
 
 from .cases import CASES, PHASES, Case

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import kernel_core as kc
 import torch
 from torch import Tensor
+
+import kernel_core as kc
 
 from .harness import Contestant, describe_machine, machine, race, table
 

@@ -6,10 +6,11 @@ import sys
 import time
 from dataclasses import dataclass
 
-import kernel_core as kc
 import llama
 import torch
 from tokenizers import Tokenizer
+
+import kernel_core as kc
 
 FAST, REFERENCE = "cpu_simd", "cpu_ref"
 ROUNDS = 3

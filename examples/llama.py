@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-import kernel_core as kc
 import torch
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+
+import kernel_core as kc
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]

@@ -5,8 +5,9 @@ import json
 import subprocess
 import sys
 
-import kernel_core as kc
 import pytest
+
+import kernel_core as kc
 
 
 def run(root, *arguments):

@@ -4,9 +4,10 @@ import socket
 import subprocess
 import sys
 
-import kernel_core as kc
 import pytest
 import torch
+
+import kernel_core as kc
 
 
 def run_demo(root, **environment):

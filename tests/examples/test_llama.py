@@ -1,10 +1,11 @@
 import json
 from dataclasses import asdict
 
-import kernel_core as kc
 import pytest
 import torch
 from torch.testing import assert_close
+
+import kernel_core as kc
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,10 @@
 """Matrix products."""
 
-import kernel_core as kc
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+import kernel_core as kc
 
 from ._dtypes import cast, fused_dtype, result, wide_dtype
 

@@ -3,13 +3,14 @@
 import inspect
 import math
 
-import kernel_core as kc
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_core import testing
 from kernel_core_cpu_ref import _attention
 from torch.testing import assert_close
+
+import kernel_core as kc
+from kernel_core import testing
 
 
 def rms_norm(x, weight=None, eps=1e-6, *, offset=0.0):
