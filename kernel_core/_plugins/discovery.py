@@ -1,6 +1,6 @@
 """Finding installed plugins by their entry points, without importing them."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._errors import PluginWarning
 from .plugin import Plugin
