@@ -8,18 +8,21 @@ import torch
 from torch.nn.functional import pad
 
 from ._errors import ArgumentError, bad_argument, kind_of
-from ._specs import dtype_name
+from ._specs import check_format, dtype_name
+from ._torch import fits_storage, interception, owns_plain_storage
 
 LAYOUT_VERSION = 1
 TILE = 16  # output rows whose codes are interleaved
 _CHUNK = 1 << 19  # elements rounded at once, so that temporaries stay in cache
 
 
-def _check_format(bits: object, group_size: object, of: str) -> None:
-    if type(bits) is not int or bits not in (4, 8):
-        raise bad_argument("bits", kind_of(bits), "8 or 4", of=of)
-    if type(group_size) is not int or not 0 < group_size <= 1 << 16 or group_size % 8:
-        raise bad_argument("group_size", kind_of(group_size), "a multiple of 8, from 8 to 65536", of=of)
+def _check_storage(of: str, **tensors: torch.Tensor) -> None:
+    """Torch reads a freed storage without a check, and the process dies."""
+    if torch.compiler.is_compiling() or interception():
+        return
+    for name, tensor in tensors.items():
+        if owns_plain_storage(tensor) and not fits_storage(tensor):
+            raise bad_argument(name, "a tensor whose storage was freed or shrunk", "one that holds its data", of=of)
 
 
 def _stored_shapes(shape: tuple[int, int], bits: int, group_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -53,8 +56,9 @@ class QuantizedWeight:
                 f"{of}: the layout is version {self.version}, and this kernel-core reads version {LAYOUT_VERSION}. "
                 "Upgrade kernel-core, or quantize again."
             )
-        _check_format(self.bits, self.group_size, of)
-        if not isinstance(self.shape, tuple) or len(self.shape) != 2 or self.shape[0] < 0 or self.shape[1] < 0:
+        check_format(self.bits, self.group_size, of)
+        paired = isinstance(self.shape, tuple) and len(self.shape) == 2
+        if not paired or not all(isinstance(size, (int, torch.SymInt)) and size >= 0 for size in self.shape):
             raise bad_argument("shape", self.shape, "a tuple (outputs, inputs)", of=of)
         self.check()
 
@@ -88,11 +92,16 @@ class QuantizedWeight:
         """The same weight on another device."""
         if not isinstance(device, (torch.device, str, int)):
             raise bad_argument("device", device, "a device; dequantize() gives floats", of="QuantizedWeight.to")
+        _check_storage("QuantizedWeight.to", codes=self.codes, scales=self.scales)
         codes, scales = (tensor.to(device, non_blocking=non_blocking) for tensor in (self.codes, self.scales))
         return replace(self, codes=codes, scales=scales)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The matrix that the codes stand for. It is exact in float32 and float64."""
+        of = "QuantizedWeight.dequantize"
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise bad_argument("dtype", dtype, "a floating dtype", of=of)
+        _check_storage(of, codes=self.codes, scales=self.scales)
         codes = self.codes if self.bits == 8 else torch.cat((self.codes & 15, self.codes >> 4), dim=-1)
         tiles, groups, _ = self.scales.shape
         levels = codes.transpose(1, 2).reshape(tiles, TILE, groups, self.group_size).float() - (1 << self.bits - 1)
@@ -102,6 +111,7 @@ class QuantizedWeight:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Plain tensors, for safetensors or `torch.save`. "format" is (version, bits, group size, outputs, inputs)."""
+        _check_storage("QuantizedWeight.state_dict", codes=self.codes, scales=self.scales)
         header = torch.tensor([self.version, self.bits, self.group_size, *self.shape], device="cpu")
         return {"codes": self.codes, "scales": self.scales, "format": header}
 
@@ -160,12 +170,14 @@ def _scales(groups: torch.Tensor, bits: int) -> torch.Tensor:
 
 def quantize(weight: torch.Tensor, bits: int = 8, group_size: int = 32) -> QuantizedWeight:
     """Round an (outputs, inputs) matrix of any size to 8 or 4 bits, for `ops.quantized_linear`."""
-    _check_format(bits, group_size, "quantize")
+    check_format(bits, group_size, "quantize")
     if not isinstance(weight, torch.Tensor) or weight.layout != torch.strided or weight.is_nested or weight.is_meta:
         raise bad_argument("weight", kind_of(weight), "a dense torch tensor that holds data", of="quantize")
     if weight.ndim != 2 or not weight.is_floating_point():
         came = f"{dtype_name(weight.dtype)}{list(weight.shape)}"
         raise bad_argument("weight", came, "a floating matrix (outputs, inputs)", of="quantize")
+    _check_storage("quantize", weight=weight)
+    largest = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)
     shape = (weight.shape[0], weight.shape[1])
     codes_shape, scales_shape = _stored_shapes(shape, bits, group_size)
     codes = torch.empty(codes_shape, dtype=torch.uint8, device=weight.device)
@@ -179,7 +191,10 @@ def quantize(weight: torch.Tensor, bits: int = 8, group_size: int = 32) -> Quant
         rows = pad(rows, (0, groups * group_size - shape[1], 0, -len(rows) % TILE))
         grouped = rows.reshape(-1, TILE, groups, group_size)
         chosen = _scales(grouped, bits)
-        words = (_levels(grouped, chosen, bits) + (1 << bits - 1)).byte().reshape(len(grouped), TILE, -1, 32 // bits)
+        levels = _levels(grouped, chosen, bits)
+        # Rounding up next to the dtype's largest value would make the dequantized weight infinite.
+        levels -= levels.sign() * ((levels * chosen).abs() > largest)
+        words = (levels + (1 << bits - 1)).byte().reshape(len(grouped), TILE, -1, 32 // bits)
         if bits == 4:
             words = words[..., :4] | words[..., 4:] << 4
         codes[first : first + step] = words.transpose(1, 2)

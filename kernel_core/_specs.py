@@ -1,8 +1,9 @@
 """Metadata records: all that selection and plugin hooks ever see of tensors and devices."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import prod
+from typing import Any
 
 import torch
 
@@ -25,10 +26,40 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def _sizes(name: str, values: object) -> tuple[int, ...]:
+def _sizes(name: str, values: object, of: str = "TensorSpec") -> tuple[int, ...]:
     if not isinstance(values, Sequence) or not all(isinstance(value, int) and value >= 0 for value in values):
-        raise bad_argument(name, repr(values), "a sequence of non-negative integers", of="TensorSpec")
+        raise bad_argument(name, repr(values), "a sequence of non-negative integers", of=of)
     return tuple(values)
+
+
+def require(record: object, name: str, holds: bool, expected: str) -> None:
+    if not holds:
+        raise bad_argument(name, f"{getattr(record, name)!r:.80}", expected, of=type(record).__name__)
+
+
+def check_format(bits: object, group_size: object, of: str) -> None:
+    if type(bits) is not int or bits not in (4, 8):
+        raise bad_argument("bits", kind_of(bits), "8 or 4", of=of)
+    if type(group_size) is not int or not 0 < group_size <= 1 << 16 or group_size % 8:
+        raise bad_argument("group_size", kind_of(group_size), "a multiple of 8, from 8 to 65536", of=of)
+
+
+def feature_names(given: object, of: str) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, Iterable) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise bad_argument("features", f"{given!r:.80}", "names of features", of=of)
+    return tuple([name.lower() for name in names])
+
+
+def is_capability(given: object) -> bool:
+    return isinstance(given, tuple) and len(given) == 2 and all(type(number) is int for number in given)
+
+
+def _device(given: Any, of: str, name: str = "device") -> torch.device:
+    try:
+        return torch.device(given)
+    except (RuntimeError, TypeError):
+        raise bad_argument(name, kind_of(given), "a torch device such as 'cpu' or 'cuda'", of=of) from None
 
 
 @dataclass(frozen=True, init=False)
@@ -60,10 +91,9 @@ class TensorSpec:
             raise bad_argument("strides", strides, f"one for each dimension of {shape}", of="TensorSpec")
         if not isinstance(dtype, torch.dtype):
             raise bad_argument("dtype", kind_of(dtype), "a torch.dtype", of="TensorSpec")
-        try:
-            device = torch.device(device)
-        except (RuntimeError, TypeError):
-            raise bad_argument("device", kind_of(device), "a torch device", of="TensorSpec") from None
+        if not isinstance(alignment, int) or alignment < 1:
+            raise bad_argument("alignment", kind_of(alignment), "a positive number of bytes", of="TensorSpec")
+        device, alignment = _device(device, "TensorSpec"), alignment_of(alignment)
         self.__dict__.update(shape=shape, strides=strides, dtype=dtype, device=device)
         self.__dict__.update(alignment=alignment, requires_grad=requires_grad, pinned=pinned)
 
@@ -122,7 +152,10 @@ class QuantizedSpec:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - immutable
 
     def __post_init__(self) -> None:
-        self.__dict__.update(shape=tuple(self.shape), device=torch.device(self.device))
+        of = "QuantizedSpec"
+        self.__dict__.update(shape=_sizes("shape", self.shape, of), device=_device(self.device, of))
+        require(self, "shape", len(self.shape) == 2, "(outputs, inputs)")
+        check_format(self.bits, self.group_size, of)
 
     def __str__(self) -> str:
         return f"int{self.bits}{list(self.shape)} in groups of {self.group_size}"
@@ -141,8 +174,13 @@ class Device:
     features: Collection[str] = frozenset()
 
     def __post_init__(self) -> None:
-        capability = None if self.capability is None else tuple(self.capability)
-        self.__dict__.update(features=frozenset(self.features), capability=capability)
+        capability = tuple(self.capability) if isinstance(self.capability, Sequence) else self.capability
+        self.__dict__.update(features=frozenset(feature_names(self.features, "Device")), capability=capability)
+        require(self, "type", _device(self.type, "Device", "type").type == self.type, "a type without an index")
+        require(self, "index", isinstance(self.index, int | None), "an integer, or None")
+        require(self, "capability", capability is None or is_capability(capability), "(major, minor), or None")
+        for name in ("vendor", "arch"):
+            require(self, name, isinstance(getattr(self, name), str | None), "a string, or None")
 
     def __str__(self) -> str:
         name = self.type if self.index is None else f"{self.type}:{self.index}"

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import sys
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -100,6 +101,8 @@ def _plain(kind: Kind, value: Any) -> Any:
     if isinstance(value, (bool, np.bool_, torch.SymBool)):
         return bool(value) if kind == "bool" else None
     if kind == "float":
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            return None
         if isinstance(value, (float, int, numbers.Real)):
             return float(value)
         return value if isinstance(value, (torch.SymFloat, torch.SymInt)) else None

@@ -1,5 +1,7 @@
 """Finding installed plugins by their entry points, without importing them."""
 
+import sys
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from .._errors import PluginWarning
@@ -49,4 +51,11 @@ def discover() -> tuple[dict[str, Plugin], list[PluginWarning]]:
 
 
 def _plugin(entry: "EntryPoint", distribution: "Distribution") -> Plugin:
-    return Plugin(entry.name, entry.load, lambda: distribution.metadata.get("Version"))
+    version = distribution.metadata.get("Version")  # read at once: an upgrade may remove the file while we run
+    return Plugin(entry.name, entry.load, lambda: version, lambda: _is_importing(entry.module))
+
+
+def _is_importing(module: str) -> bool:
+    """Whether this thread is amid the top-level code of the module, or of a package that holds it."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
+    return any(f"{module}.".startswith(f"{frame.f_globals.get('__name__')}.") for frame in frames)

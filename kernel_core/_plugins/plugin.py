@@ -39,12 +39,19 @@ class _Unfit(Exception):
 class Plugin:
     """`name` is None for an in-process plugin, which is named by its backend."""
 
-    def __init__(self, name: str | None, load: Callable[[], object], version: Callable[[], str | None]) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        load: Callable[[], object],
+        version: Callable[[], str | None],
+        importing: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.name = name or ""
         self.source: object = None
         self.broken: str | None = None
         self._load = load
         self._version = version
+        self._importing = importing
         self._backend: Backend | None = None
         self._unavailable: list[str | None] = []  # empty until asked
         self._kernels: dict[Op, tuple[Registered, ...]] = {}
@@ -70,8 +77,16 @@ class Plugin:
         before = set(OPS)
         try:
             self.source = self._load()
+        except (ImportError, AttributeError):
+            if not self._importing():
+                raise
         finally:
             self._ops = OPS.keys() - before
+        if self._importing():
+            # The program is importing the plugin itself, and its hooks may not exist yet. Ask again on the next call.
+            _cache.forget()
+            return
+        self._manager = pluggy.PluginManager(hooks.PROJECT)  # an interrupted start may have left one half filled
         self._manager.add_hookspecs(hooks)
         self._manager.register(self.source)
         self._manager.check_pending()

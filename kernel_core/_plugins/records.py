@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from .._errors import bad_argument, kind_of
-from .._specs import MAX_ALIGNMENT, Device
+from .._specs import MAX_ALIGNMENT, Device, feature_names, is_capability, require
 from .call import Call
 
 PLUGIN_API_VERSION = 1
@@ -25,9 +25,13 @@ def canonical(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
-def _require(record: object, name: str, holds: bool, expected: str) -> None:
-    if not holds:
-        raise bad_argument(name, f"{getattr(record, name)!r:.80}", expected, of=type(record).__name__)
+def _is_priority(given: object) -> bool:
+    """NaN would make the order depend on the order of installation."""
+    return isinstance(given, (int, float)) and given == given
+
+
+def _is_device_type(given: object) -> bool:
+    return isinstance(given, str) and given.isidentifier() and given.islower()
 
 
 @dataclass(frozen=True)
@@ -54,16 +58,18 @@ class Backend:
 
     def __post_init__(self) -> None:
         named = isinstance(self.name, str) and re.fullmatch(r"[A-Za-z][\w.-]*", self.name) is not None
-        _require(self, "name", named, "a letter, then letters, digits, '_', '-' or '.'")
-        _require(self, "name", canonical(self.name) not in (SCOPE, REFERENCE, CPU), "a name that is not reserved")
-        typed = isinstance(self.device_type, str) and self.device_type.isidentifier() and self.device_type.islower()
-        _require(self, "device_type", typed, "a torch device type such as 'cpu' or 'cuda', or 'any'")
-        _require(self, "priority", isinstance(self.priority, (int, float)), "a number")
-        _require(self, "api_version", isinstance(self.api_version, int), "an integer")
+        require(self, "name", named, "a letter, then letters, digits, '_', '-' or '.'")
+        require(self, "name", canonical(self.name) not in (SCOPE, REFERENCE, CPU), "a name that is not reserved")
+        typed = _is_device_type(self.device_type)
+        require(self, "device_type", typed, "a torch device type such as 'cpu' or 'cuda', or 'any'")
+        require(self, "priority", _is_priority(self.priority), "a number")
+        for text in ("vendor", "version"):
+            require(self, text, isinstance(getattr(self, text), str | None), "a string, or None")
+        require(self, "api_version", isinstance(self.api_version, int), "an integer")
         late = callable(self.unavailable)
-        _require(self, "unavailable", late or isinstance(self.unavailable, str | None), "a reason, or a function")
+        require(self, "unavailable", late or isinstance(self.unavailable, str | None), "a reason, or a function")
         for hook in ("describe_device", "assume_device"):
-            _require(self, hook, getattr(self, hook) is None or callable(getattr(self, hook)), "a function")
+            require(self, hook, getattr(self, hook) is None or callable(getattr(self, hook)), "a function")
 
 
 @dataclass(frozen=True)
@@ -98,18 +104,19 @@ class Kernel:
         name = self.name
         if name is None:
             name = getattr(getattr(self.fn, "func", self.fn), "__name__", type(self.fn).__name__).strip("<>")
-        features = (self.features,) if isinstance(self.features, str) else self.features
-        self.__dict__.update(op=op, name=name, features=tuple(features), dtypes=_dtypes(self.dtypes))
-        _require(self, "op", isinstance(op, str), "an op's name")
-        _require(self, "fn", callable(self.fn), "a function")
-        _require(self, "name", isinstance(name, str) and bool(re.fullmatch("[^/,=]+", name)), "a name without / , or =")
-        _require(self, "priority", isinstance(self.priority, (int, float)), "a number")
-        _require(self, "contiguous", self.contiguous in (True, False, "last"), "True, False or 'last'")
+        features = feature_names(self.features, "Kernel")
+        self.__dict__.update(op=op, name=name, features=features, dtypes=_dtypes(self.dtypes))
+        require(self, "op", isinstance(op, str), "an op's name")
+        require(self, "fn", callable(self.fn), "a function")
+        require(self, "name", isinstance(name, str) and bool(re.fullmatch("[^/,=]+", name)), "a name without / , or =")
+        require(self, "priority", _is_priority(self.priority), "a number")
+        require(self, "contiguous", self.contiguous in (True, False, "last"), "True, False or 'last'")
         aligned = self.alignment is None or self.alignment in [1 << bit for bit in range(MAX_ALIGNMENT.bit_length())]
-        _require(self, "alignment", aligned, f"a power of two up to {MAX_ALIGNMENT}")
-        _require(self, "features", all(isinstance(each, str) for each in self.features), "names of features")
-        _require(self, "capability", _is_range(self.capability), "(lowest, highest), each (major, minor) or None")
-        _require(self, "accepts", self.accepts is None or callable(self.accepts), "a function of the call")
+        require(self, "alignment", aligned, f"a power of two up to {MAX_ALIGNMENT}")
+        typed = self.device_type is None or _is_device_type(self.device_type)
+        require(self, "device_type", typed, "a torch device type such as 'cpu' or 'cuda', or None")
+        require(self, "capability", _is_range(self.capability), "(lowest, highest), each (major, minor) or None")
+        require(self, "accepts", self.accepts is None or callable(self.accepts), "a function of the call")
 
     @property
     def id(self) -> str:
@@ -135,6 +142,6 @@ def _dtypes(given: object) -> Any:
 
 def _is_range(given: object) -> bool:
     def is_bound(bound: object) -> bool:
-        return bound is None or (isinstance(bound, tuple) and len(bound) == 2 and all(type(n) is int for n in bound))
+        return bound is None or is_capability(bound)
 
     return given is None or (isinstance(given, (tuple, list)) and len(given) == 2 and all(map(is_bound, given)))

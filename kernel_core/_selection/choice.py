@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _cache
@@ -65,6 +66,11 @@ def set_aside(kernel: Kernel, call: Call, error: KernelUnavailable) -> None:
     if kernel not in _set_aside:
         _cache.store(_set_aside, kernel, {})
     _cache.store(_set_aside.get(kernel, {}), repr(call), str(error) or "raised KernelUnavailable")
+    # The same call may be cached under other spellings and in other scopes.
+    plans = _cache.tables.plans
+    for key, plan in plans.copy().items():
+        if plan.kernel.fn is kernel.fn and plan.call.arguments == call.arguments:
+            plans.pop(key, None)
 
 
 def _declines(
@@ -89,6 +95,8 @@ def _declines(
 
 
 def _reason(answer: object) -> str | None:
+    if isinstance(answer, np.bool_):
+        answer = bool(answer)
     if answer is None or answer is True:
         return None
     if answer is False or isinstance(answer, str):
