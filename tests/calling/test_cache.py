@@ -1,0 +1,94 @@
+import weakref
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import kernel_core as kc
+from kernel_core import _cache
+
+# Few values for each trait, and calls that differ in one: a trait missing from the key then shows as a collision.
+TRAITS = dict(
+    rows=[0, 1, 2],
+    width=[1, 4, 8],
+    step=[1, 2],
+    transposed=[False, True],
+    start=[0, 1, 4, 16],
+    dtype=[torch.float32, torch.float16, torch.bfloat16],
+    requires_grad=[False, True],
+    grad_mode=[False, True],
+    weight=[None, torch.float32, torch.float16],
+    scalar=[0.0, -0.0, 1, 1.0, 1e-6],
+    form=["positional", "eps", "offset"],
+)
+
+
+def arguments(rows, width, step, transposed, start, dtype, requires_grad, grad_mode, weight, scalar, form):
+    strides = (step, rows * step) if transposed else (width * step, step)
+    x = torch.ones(64, dtype=dtype).as_strided((rows, width), strides, start).requires_grad_(requires_grad)
+    weight = weight and torch.ones(width, dtype=weight)
+    return ((x, weight, scalar), {}) if form == "positional" else ((), {form: scalar, "weight": weight, "x": x})
+
+
+def kernel(name, **limits):
+    return kc.Kernel("rms_norm", lambda x, weight=None, eps=1e-6, offset=0.0: (eps, offset), name=name, **limits)
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(base=st.fixed_dictionaries({name: st.sampled_from(values) for name, values in TRAITS.items()}))
+def test_a_cached_choice_equals_a_fresh_one_and_explains(add_backend, base):
+    plugin = add_backend(
+        "acme",
+        kernel("a", alignment=64, contiguous=True),
+        kernel("b", alignment=16, contiguous="last", dtypes=[torch.float32]),
+        kernel("c", dtypes={"x": [torch.float16]}, accepts=lambda call: call["eps"] < 1),
+        kernel("d", differentiable=True, accepts=lambda call: call["x"].shape == (2, 4)),
+        kernel("e", differentiable=True, accepts=lambda call: call["x"].requires_grad and not call["offset"]),
+        kernel("f", differentiable=True),
+    )
+
+    def outcome(traits, *, fresh):
+        args, kwargs = arguments(**traits)
+        if fresh:
+            _cache.forget()
+        with torch.set_grad_enabled(traits["grad_mode"]), kc.trace() as trace:
+            received = kc.ops.rms_norm(*args, **kwargs)
+            assert kc.explain("rms_norm", *args, **kwargs).chosen.name == trace.records[0].name
+        return trace.records, repr(received)
+
+    try:
+        calls = [base | {name: value} for name, values in TRAITS.items() for value in values]
+        cached = [outcome(each, fresh=False) for each in [base, *calls]][1:]
+        assert cached == [outcome(each, fresh=True) for each in calls]
+    finally:
+        kc.unregister(plugin)
+
+
+def test_hooks_run_on_a_miss_only(add_backend):
+    asked = []
+    add_backend("acme", kernel("k"), accepts=lambda kernel, call: asked.append(call["x"].shape))
+    for size in (3, 3, 4, 3, 4):
+        kc.ops.rms_norm(torch.randn(size))
+    assert asked == [(3,), (4,)]
+
+
+def test_a_cached_call_does_not_excuse_an_equal_value_of_the_wrong_type():
+    x = torch.ones(2, 2)
+    kc.ops.softmax(x, 1)
+    for dim in (True, 1.0):
+        with pytest.raises(kc.ArgumentError, match="'dim'"):
+            kc.ops.softmax(x, dim)
+
+
+def test_the_cache_is_bounded_and_keeps_no_tensor_alive(add_backend):
+    add_backend("acme", kernel("k"))
+    x, most = torch.ones(1), 0
+    for size in range(_cache.LIMIT + 100):
+        kc.ops.rms_norm(x.expand(size))
+        most = max(most, len(_cache.tables.plans))
+    assert 0 < most <= _cache.LIMIT
+    kc.ops.rms_norm(x, weight=x, eps=1, backend="acme")
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
