@@ -89,3 +89,12 @@ def register_fake(library: torch.library.Library, name: str, fn: Callable[..., A
     from torch._library.simple_registry import singleton
 
     singleton.find(f"{library.ns}::{name}").fake_impl.register(fn, "kernel_core", lib=library)
+
+
+def fits_storage(tensor: torch.Tensor) -> bool:
+    """A storage can be resized under its tensors, as FSDP does; a view of a freed one even has a non-null pointer."""
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return not span or (int(tensor.storage_offset()) + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()

@@ -55,11 +55,12 @@ class Converted:
         if mutated and not (array.flags.writeable and isinstance(given, np.ndarray)):
             raise self._refusal(name, "a read-only array", "a writable one, since the op writes to it")
         bfloat16 = array.dtype not in _SHAREABLE and array.dtype.name == "bfloat16"
-        if not bfloat16 and array.dtype not in _SHAREABLE and array.dtype.newbyteorder("=") not in _SHAREABLE:
+        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+        if not bfloat16 and native not in _SHAREABLE:
             raise self._refusal(name, f"an array of {array.dtype}", "a dtype that torch has, such as float32")
         size = array.itemsize
         if not (array.dtype.isnative and array.flags.aligned) or any(step < 0 or step % size for step in array.strides):
-            array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+            array = np.array(array, dtype=native, order="C")
             if mutated:
                 self._write_backs.append(partial(np.copyto, original, array))
         if bfloat16:

@@ -13,7 +13,7 @@ import torch
 from .. import _torch
 from .._contracts.op import Arguments, Op
 from .._contracts.parameters import Parameter
-from .._errors import KernelCoreError
+from .._errors import BackendError, KernelCoreError, NoKernelError
 from .._quantized import QuantizedWeight
 from .._selection.named import backend_names, check_backends
 from .._selection.ranking import reference_kernel
@@ -28,6 +28,8 @@ _by_torch_name: dict[str, "Compiled"] = {}
 
 class Compiled:
     """One op as `torch.ops.kernel_core.<name>`. Its arguments are all positional, and end in backend, device_type."""
+
+    reference: Callable[..., Any]  # set when it is first inlined
 
     def __init__(self, op: Op, call: Callable[..., Any]) -> None:
         self.op, self._call = op, call
@@ -52,7 +54,8 @@ class Compiled:
         arrays = [value for value in arguments.values() if isinstance(value, (torch.Tensor, np.ndarray))]
         arguments = op.checked({p.name: _as_tensor(p, arguments[p.name]) for p in op.parameters})
         names = backend_names(backend, op.name)
-        _check_options(op.name, names, device_type)
+        if problem := _wrong_option(op.name, names, device_type):
+            raise BackendError(problem)
 
         tensors = _tensors(arguments)
         where = tensors[0].device.type if tensors else None
@@ -65,15 +68,20 @@ class Compiled:
             result = self.opaque(*_flattened(op, arguments), ",".join(names) if names else None, device_type)
         elif where and lower and op.autocast is not None:
             with torch.autocast(where, enabled=False):
-                result = _reference(self.name)(**arguments)
+                result = self._inline(arguments)
         elif not tensors and device_type:
             with torch.device(device_type):
-                result = _reference(self.name)(**arguments)
+                result = self._inline(arguments)
         else:
-            result = _reference(self.name)(**arguments)
+            result = self._inline(arguments)
         if arrays and isinstance(arrays[0], np.ndarray) and op.returns:
             return result.numpy() if op.returns == 1 else tuple([each.numpy() for each in result])
         return result
+
+    def _inline(self, arguments: Arguments) -> Any:
+        if problem := _load_reference(self.name):
+            raise NoKernelError(problem)
+        return self.reference(**arguments)
 
     def _unflattened(self, flat: tuple[Any, ...]) -> tuple[Arguments, dict[str, Any]]:
         values = iter(flat)
@@ -181,13 +189,23 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+# Dynamo cannot follow plugin discovery, so these two run outside it. They hand back an error's message, since Dynamo
+# would report the error as its own; raised in traced code, it sends the call the eager way, which raises it properly.
 @run_while_tracing
-def _check_options(op: str, names: tuple[str, ...] | None, device_type: object) -> bool:
-    check_backends(names or ())
-    checked_device_type(device_type, op)
-    return True
+def _wrong_option(op: str, names: tuple[str, ...] | None, device_type: object) -> str | None:
+    try:
+        check_backends(names or ())
+        checked_device_type(device_type, op)
+    except KernelCoreError as error:
+        return str(error)
+    return None
 
 
 @run_while_tracing
-def _reference(torch_name: str) -> Callable[..., Any]:
-    return reference_kernel(_by_torch_name[torch_name].op).kernel.fn
+def _load_reference(torch_name: str) -> str | None:
+    compiled = _by_torch_name[torch_name]
+    try:
+        compiled.reference = reference_kernel(compiled.op).kernel.fn
+    except NoKernelError as error:
+        return str(error)
+    return None

@@ -14,7 +14,6 @@ from .._selection.named import backend_names
 from .._specs import Device, QuantizedSpec, TensorSpec, converted, spec_of
 from .autocast import autocast_casts, autocast_dtype
 from .placement import checked_device_type, infer_device
-from .signature import fits_storage
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class _Survey:
             raise bad_argument(name, "an uninitialized parameter", "a tensor with data", of=self.op.name)
         if kind := _torch.not_plain_memory(tensor):
             self.reference_only = self.reference_only or f"{name} is {kind}"
-        if (not kind or _torch.owns_plain_storage(tensor)) and not fits_storage(tensor):
+        if (not kind or _torch.owns_plain_storage(tensor)) and not _torch.fits_storage(tensor):
             came = "a tensor whose storage was freed or shrunk"
             raise bad_argument(name, came, "one whose storage holds all of its elements", of=self.op.name)
         return 0 if kind else tensor.data_ptr()

@@ -9,7 +9,7 @@ import torch
 from .._quantized import QuantizedWeight
 from .._selection.scope import current
 from .._specs import alignment_of
-from .._torch import ORDINARY_TYPES, any_autocast, interception, not_plain_memory
+from .._torch import ORDINARY_TYPES, any_autocast, fits_storage, interception, not_plain_memory
 from .autocast import autocast_dtype
 
 _PLAIN_TYPES = frozenset({type(None), bool, int, str, torch.dtype})
@@ -17,15 +17,6 @@ _PLAIN_TYPES = frozenset({type(None), bool, int, str, torch.dtype})
 
 class _Uncacheable(Exception):
     """The value is no ordinary argument, so each call with it takes the full checks."""
-
-
-def fits_storage(tensor: torch.Tensor) -> bool:
-    """A storage can be resized under its tensors, as FSDP does; a view of a freed one even has a non-null pointer."""
-    if tensor.is_contiguous():
-        span = tensor.numel()
-    else:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return not span or (int(tensor.storage_offset()) + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def _key(value: Any) -> tuple[Any, ...]:
