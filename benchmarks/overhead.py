@@ -7,6 +7,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 import kernel_core as kc
+from kernel_core.testing import assert_matches
 
 from .harness import Contestant, describe_machine, machine, race, table
 
@@ -35,6 +37,7 @@ print(imported - start, called - imported)
 
 
 def startup(processes: int = 7) -> Figures:
+    _python(f"import sys; sys.dont_write_bytecode = False\n{STARTUP}")  # leaves bytecode, as pip does on installing
     runs = [[1e3 * float(seconds) for seconds in _python(STARTUP).split()] for _ in range(processes)]
     return {
         "import kernel_core, after torch (ms)": statistics.median(run[0] for run in runs),
@@ -82,6 +85,57 @@ def dispatch() -> Figures:
     }
 
 
+def arrays() -> Figures:
+    """The same memory as a tensor and as a NumPy array, through the best installed kernel."""
+    x, weight = torch.randn(512, 4096), torch.randn(4096)
+    x_array, weight_array = x.numpy(), weight.numpy()
+
+    def verify(result: object) -> None:
+        assert_matches("rms_norm", torch.as_tensor(result), x, weight)
+
+    runs: dict[str, Callable[[], object]] = {
+        "torch": lambda: kc.ops.rms_norm(x, weight),
+        "numpy": lambda: kc.ops.rms_norm(x_array, weight_array),
+    }
+    seconds = race({name: Contestant(run, verify) for name, run in runs.items()}, rounds=151)
+    # Torch's profiler sees torch's allocations, and tracemalloc NumPy's.
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        result = runs["numpy"]()
+        allocated = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    verify(result)
+    allocated += sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    return {
+        "rms_norm on 512 x 4096 tensors (us)": 1e6 * seconds["torch"],
+        "the same on NumPy arrays (us)": 1e6 * seconds["numpy"],
+        "the NumPy call allocates (% of its output)": 100 * allocated / x.nbytes,
+    }
+
+
+def scopes() -> Figures:
+    """A miss costs ten times a hit, so these show that scopes keep the cache."""
+    x, weight = torch.ones(1, 64), torch.ones(64)
+    kernels = [kc.Kernel("softmax", lambda x: x)]
+
+    def plain() -> Tensor:
+        return kc.ops.rms_norm(x, weight)
+
+    def in_new_scope() -> Tensor:
+        with kc.use(strict=False):
+            return plain()
+
+    def verify(result: object) -> None:
+        assert_matches("rms_norm", result, x, weight)
+
+    runs = {"plain": plain, "scope": in_new_scope, "method": kc.Module(plain).load_forward(kernels)}
+    seconds = race({name: Contestant(run, verify) for name, run in runs.items()}, rounds=31)
+    return {
+        "making and entering a scope for one call adds (us)": 1e6 * (seconds["scope"] - seconds["plain"]),
+        "a loaded method adds (us)": 1e6 * (seconds["method"] - seconds["plain"]),
+    }
+
+
 def memory(shapes: int) -> Figures:
     """In a process of its own, so that no earlier call has filled the cache."""
     figures: Figures = json.loads(_python(f"import benchmarks.overhead as o; o.print_memory_growth({shapes})"))
@@ -112,7 +166,7 @@ def _python(code: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
-    names = ["startup", "dispatch", "memory"]
+    names = ["startup", "dispatch", "arrays", "scopes", "memory"]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--shapes", type=int, default=1_000_000, help="for memory (default: %(default)s)")
     parser.add_argument("--json", action="store_true")
@@ -121,7 +175,7 @@ def main() -> None:
         parser.error(f"--shapes is {args.shapes}; expected 1 or more")
 
     parts: dict[str, Callable[[], Figures]] = dict(
-        startup=startup, dispatch=dispatch, memory=partial(memory, args.shapes)
+        startup=startup, dispatch=dispatch, arrays=arrays, scopes=scopes, memory=partial(memory, args.shapes)
     )
     figures = {name: value for part in args.only for name, value in parts[part]().items()}
     if args.json:

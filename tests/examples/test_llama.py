@@ -71,3 +71,21 @@ def test_a_model_with_its_own_head_is_refused(llama, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(asdict(llama.Config()) | {"tie_word_embeddings": False}))
     with pytest.raises(ValueError, match="own output head"):
         llama.load(tmp_path)
+
+
+def test_the_decoder_compiles_whole_runs_native_kernels_and_obeys_a_later_scope(tiny):
+    def logits(model):
+        cache = tiny.new_cache(1, 12)
+        prompt = model(torch.tensor([[3, 1, 4, 1, 5]]), cache, 0)
+        return torch.cat([prompt, *(model(torch.tensor([[start]]), cache, start) for start in (5, 6, 7))])
+
+    compiled = torch.compile(tiny, fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        expected = logits(tiny)
+        with kc.trace() as trace:
+            assert_close(logits(compiled), expected)
+        native = {record.op for record in trace.records if record.backend == "cpu_simd"}
+        assert native >= {"add_rms_norm", "rope", "gated_activation"}
+        with kc.use(only=["cpu_ref"]), kc.trace() as trace, torch.compiler.set_stance("fail_on_recompile"):
+            assert_close(logits(compiled), expected)
+    assert {record.backend for record in trace.records} == {"cpu_ref"}

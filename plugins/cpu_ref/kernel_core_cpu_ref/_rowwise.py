@@ -12,6 +12,10 @@ from ._dtypes import cast, fused_dtype, result, wide_dtype
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0) -> Tensor:
     if weight is not None and offset != 0:
         weight = weight.to(wide_dtype(x, weight)) + offset
+    if hasattr(x, "device_mesh"):  # torch's op fails on a DTensor whose rows are split between ranks
+        wide = x.to(wide_dtype(x, weight))
+        normed = wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) / x.shape[-1] + eps)
+        return result(normed if weight is None else normed * weight, x)
     dtype = fused_dtype(x, weight)
     return result(F.rms_norm(x.to(dtype), [x.shape[-1]], cast(weight, dtype), eps), x)
 

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+import kernel_core as kc
+
+
+def _small_call(op, dtype):
+    generator = torch.Generator().manual_seed(0)
+
+    def t(*shape):
+        return torch.randn(shape, generator=generator).to(dtype)
+
+    int8 = torch.randint(-9, 9, (8, 5), generator=generator, dtype=torch.int8)
+    return {
+        "rms_norm": dict(x=t(8, 3).T, weight=t(8), offset=1.0),
+        "add_rms_norm": dict(x=t(8, 3).T, residual=t(3, 8), weight=t(8)),
+        "layer_norm": dict(x=t(8, 3).T, weight=t(8), bias=t(8)),
+        "softmax": dict(x=t(8, 3).T),
+        "gated_activation": dict(gate=t(8, 3).T, up=t(3, 8), activation="gelu"),
+        "rope": dict(x=t(8, 3).T, cos=t(3, 2), sin=t(3, 2)),
+        "attention": dict(q=t(1, 3, 4, 4).transpose(1, 2), k=t(1, 2, 5, 4), v=t(1, 2, 5, 4), causal=True),
+        "linear": dict(x=t(8, 3).T, weight=t(5, 8), bias=t(5)),
+        "cross_entropy": dict(logits=t(8, 3).T, target=torch.tensor([1, -100, 7])),
+        "quantized_matmul": dict(a=t(8, 3).T, b=int8, b_scale=t(1, 5)),
+        "quantized_linear": dict(x=t(8, 3).T, weight=kc.quantize(t(5, 8), bits=4), bias=t(5)),
+    }[op]
+
+
+@pytest.fixture(params=sorted(kc.ops.__all__))
+def op(request):
+    return request.param
+
+
+@pytest.fixture
+def small_call(op):
+    """Gives `(fn, tensors, arguments)`: the op as a function of its floating tensors, the first one transposed."""
+
+    def make(dtype=torch.float32, requires_grad=False):
+        arguments = _small_call(op, dtype)
+        names = [name for name, v in arguments.items() if isinstance(v, torch.Tensor) and v.is_floating_point()]
+        call = getattr(kc.ops, op)
+
+        def fn(*tensors):
+            result = call(**{**arguments, **dict(zip(names, tensors, strict=False))})
+            return result[0] + result[1] if isinstance(result, tuple) else result
+
+        return fn, tuple(arguments[name].requires_grad_(requires_grad) for name in names), arguments
+
+    return make
+
+
+@pytest.fixture
+def trap(op):
+    """A first-ranked kernel that no traced, transformed or differentiated call may reach."""
+
+    def reads_raw_memory(**arguments):
+        raise AssertionError("a kernel that reads raw memory was reached")
+
+    return kc.use(kernels=[kc.Kernel(op, reads_raw_memory)])
