@@ -1,22 +1,85 @@
-"""The `kernel-core` command."""
+"""The `kernel-core` command. Each subcommand is a module with `HELP`, `add_arguments(parser)` and `run(options)`."""
 
 import argparse
-import json
-from collections.abc import Sequence
-from dataclasses import asdict
+import io
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
 
-from .._calling.queries import backends
+from .. import __version__
+from .._errors import FallbackWarning, KernelCoreError, PluginWarning, did_you_mean
+from . import backends, terminal
+
+COMMANDS: dict[str, ModuleType] = {
+    "backends": backends,
+}
+
+# As shells report them: 128 plus the number of SIGINT or SIGPIPE.
+MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kernel-core")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("backends", help="list the installed backends").add_argument("--json", action="store_true")
+    """Run one command and give its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a plugin's message may not fit the locale
+    try:
+        with _warnings_as_lines():
+            code = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more on exit, and would report that failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    return code
+
+
+def _run(argv: list[str]) -> int:
+    try:
+        command, options = _parse(argv)
+    except SystemExit as stop:  # argparse has printed the help, the version or the mistake
+        return int(stop.code or 0)
+    try:
+        return int(command.run(options))
+    except KernelCoreError as error:
+        terminal.print_problem("error", "\n".join([str(error), *getattr(error, "__notes__", ())]))
+        return MISTAKE
+
+
+def _parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
+    parser = argparse.ArgumentParser(prog="kernel-core", description="Inspect, time and test kernel backends.")
+    parser.add_argument("--version", action="version", version=f"kernel-core {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    if not argv:
+        parser.print_help(sys.stderr)
+        parser.exit(MISTAKE)
+    if argv[0] in COMMANDS:
+        # Through the main parser, an option could not stand between two positional arguments.
+        return COMMANDS[argv[0]], commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    if not argv[0].startswith("-"):
+        hint = did_you_mean(argv[0], COMMANDS)
+        parser.error(f"no command is named {argv[0]!r}.{hint} The commands: {', '.join(COMMANDS)}.")
     options = parser.parse_args(argv)
-    if options.json:
-        print(json.dumps({"backends": [asdict(each) for each in backends()]}, indent=2))
-        return 0
-    for each in backends():
-        state = ", ".join(each.ops) if each.available else f"unavailable: {each.reason}"
-        print(f"{each.name:10} {each.version or '':8} {each.device_type or '':5} {state}")
-    return 0
+    return COMMANDS[options.command], options
+
+
+@contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    """A warning's file and source line would only point into this package."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        terminal.print_problem("warning", " ".join(str(message).split()))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", PluginWarning)
+        warnings.simplefilter("default", FallbackWarning)
+        warnings.showwarning = show
+        yield

@@ -1,0 +1,148 @@
+"""What the commands print: text, tables, progress and JSON.
+
+Results go to stdout and everything else to stderr. Strings are never read as markup, since shapes such as `[512, 4096]`
+look like it; pass a `Text` for colour. In a pipe nothing is coloured, wrapped or cut.
+"""
+
+import json
+import locale
+import math
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
+from rich.text import Text
+
+Cell = str | Text
+
+_GAP = 2
+_NARROWEST = 20  # columns of prose; with fewer, the terminal's own wrapping reads better
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which means a failed check here
+
+    @property
+    def encoding(self) -> str:
+        # Python writes UTF-8 in the C locale too, where the terminal may not show it.
+        plain_locale = sys.platform != "win32" and locale.getencoding().lower() != "utf-8"
+        return "ascii" if plain_locale else super().encoding
+
+
+def _console(stream: TextIO) -> Console:
+    return _Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _text(cell: Cell) -> Text:
+    return Text(cell) if isinstance(cell, str) else cell.copy()
+
+
+def width() -> int | None:
+    """The terminal's columns; None if stdout is a pipe or a file."""
+    return _console(sys.stdout).width if sys.stdout.isatty() else None
+
+
+def print_text(text: Cell = "", style: str | None = None) -> None:
+    """Lines as they are given, so that code and commands can be copied."""
+    _console(sys.stdout).print(text, style=style)
+
+
+def print_prose(text: Cell, indent: int = 0) -> None:
+    """One paragraph, wrapped between words in a terminal."""
+    for line in _wrapped(_text(text), indent):
+        print_text(Text(" " * indent) + line)
+
+
+def print_problem(kind: str, message: str) -> None:
+    """`kernel-core: KIND: MESSAGE` on stderr. `kind` is "error" or "warning"."""
+    style = "bold red" if kind == "error" else "yellow"
+    _console(sys.stderr).print(Text.assemble("kernel-core: ", (f"{kind}:", style), f" {message}"))
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[int] = ()) -> None:
+    """Aligned columns; those numbered in `right` align to the right. Only a row's last cell wraps, so put prose there.
+
+    The last cell of a row that is shorter than the others spans the columns that remain.
+    """
+    lines = [[Text(name, "bold") for name in header]] if header else []
+    lines += [[_text(cell) for cell in row] for row in rows]
+    count = max(map(len, lines), default=0)
+    sized = [line if len(line) == count else line[:-1] for line in lines]
+    widths = [max(column) for column in zip_longest(*([cell.cell_len for cell in row] for row in sized), fillvalue=0)]
+    for line in lines:
+        start = Text()
+        for index, cell in enumerate(line[:-1]):
+            padding = " " * (widths[index] - cell.cell_len)
+            start += Text.assemble(*((padding, cell) if index in right else (cell, padding)), " " * _GAP)
+        if len(line) == count and count - 1 in right:
+            line[-1].pad_left(widths[-1] - line[-1].cell_len)
+        for index, part in enumerate(_wrapped(line[-1], start.cell_len)):
+            whole = (Text(" " * start.cell_len) if index else start) + part
+            whole.rstrip()
+            print_text(whole)
+
+
+def _wrapped(text: Text, indent: int) -> list[Text]:
+    """Breaks only at spaces: a name that is too long overflows whole."""
+    columns = width()
+    if columns is None or columns - indent < _NARROWEST:
+        return list(text.split(allow_blank=True))
+    lines: list[Text] = []
+    for paragraph in text.split(allow_blank=True):
+        first, *words = paragraph.split(" ", allow_blank=True)
+        lines.append(first)
+        for word in words:
+            if indent + lines[-1].cell_len + 1 + word.cell_len > columns:
+                lines.append(word)
+            else:
+                lines[-1] = Text.assemble(lines[-1], " ", word)
+    return lines
+
+
+def bar(fraction: float, columns: int) -> str:
+    """A bar that fills `fraction` of `columns`, and is never empty."""
+    if _console(sys.stdout).options.ascii_only:
+        return "#" * max(1, round(fraction * columns))
+    whole, eighths = divmod(max(1, round(fraction * columns * 8)), 8)
+    return "█" * whole + _EIGHTHS[eighths].strip()
+
+
+def print_json(value: object) -> None:
+    """Strict JSON, which has no NaN or infinity: those become the strings "nan", "inf" and "-inf"."""
+    print(json.dumps(_finite(value), indent=2, allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextmanager
+def progress(description: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """A bar on stderr, if that is a terminal, which vanishes at the end. Print results after it, not inside it.
+
+    Yields `advance(description=None, steps=1)`. It is drawn only when advanced, so no thread disturbs a timing.
+    """
+    console = _console(sys.stderr)
+    if not (sys.stderr.isatty() and console.is_interactive):
+        yield lambda description=None, steps=1: None
+        return
+    label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, overflow="crop"))
+    columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), label)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as shown:
+        task = shown.add_task(description, total=total)
+
+        def advance(description: str | None = None, steps: int = 1) -> None:
+            shown.update(task, description=description, advance=steps, refresh=True)
+
+        yield advance
