@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := . plugins/cpu_ref plugins/cpu_simd
-NATIVE := $(shell find plugins/cpu_simd -name build -prune -o \( -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt \) -print)
+NATIVE := kernel_core/_calling/_key.c $(shell find plugins/cpu_simd -name build -prune -o \( -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt \) -print)
 
 .PHONY: demo test lint bench clean
 

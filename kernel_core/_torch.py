@@ -18,7 +18,8 @@ below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
 functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
+function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
@@ -28,7 +29,7 @@ def forward_ad_active() -> bool:
 
 def interception() -> str | None:
     """What is watching this thread's torch calls, and would miss the work of a kernel that reads raw memory."""
-    if _dispatch_modes() or (_function_modes() and torch._ops._len_torch_dispatch_stack_pre_dispatch()):
+    if _dispatch_modes() or (function_modes() and torch._ops._len_torch_dispatch_stack_pre_dispatch()):
         return "a torch dispatch mode is active"
     if functorch_active():
         return "a torch.func transform is active"
@@ -37,6 +38,11 @@ def interception() -> str | None:
     if jit_tracing():
         return "torch.jit.trace is active"
     return None
+
+
+# For the native key, which leaves a call to Python if any of these answers true or the dual level is set.
+UNUSUAL_STATE = (any_autocast, _dispatch_modes, function_modes, functorch_active, jit_tracing)
+DUAL_LEVEL = (vars(forward_ad), "_current_level")
 
 
 def not_plain_memory(tensor: torch.Tensor) -> str | None:

@@ -26,8 +26,11 @@ class Converted:
         self._first: tuple[str, Any] | None = None
         self._write_backs: list[Callable[[], None]] = []
         for parameter in op.parameters:
-            if parameter.kind == "tensor":
-                name, value = parameter.name, arguments[parameter.name]
+            name, value = parameter.name, arguments[parameter.name]
+            if parameter.kind != "tensor":
+                if isinstance(value, np.generic) and value.dtype in _SHAREABLE:  # as a built-in it has a cache key
+                    self.arguments[name], self.changed = value.item(), True
+            else:
                 if parameter.many and isinstance(value, (list, tuple)):
                     self.arguments[name] = [self._tensor(name, item) for item in value]
                 elif value is not None:
@@ -98,27 +101,50 @@ class Converted:
         """The op's result in the kind of the first array."""
         for write_back in self._write_backs:
             write_back()
-        if isinstance(result, tuple):
-            return tuple(self._like_first(each) for each in result)
-        return self._like_first(result)
+        return _like(self._op, *self._first, result) if self._first else result
 
-    def _like_first(self, tensor: Any) -> Any:
-        assert self._first is not None
-        name, first = self._first
-        is_numpy = isinstance(first, (np.ndarray, np.generic))
-        if not isinstance(tensor, torch.Tensor) or isinstance(first, torch.Tensor):
-            return tensor
-        if not is_numpy and not hasattr(first, "__array_namespace__"):
-            return tensor
-        if tensor.requires_grad:
-            expected = "a torch tensor: another argument needs a gradient, which the result would lose"
-            raise self._refusal(name, kind_of(first), f"{expected}. Or call under torch.no_grad()")
-        if not is_numpy:
-            return first.__array_namespace__().from_dlpack(tensor)
-        if tensor.dtype != torch.bfloat16:
-            return tensor.numpy(force=True)
+
+def shared_with_numpy(
+    op: Op, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Any] | None:
+    """A short cut for the usual NumPy call: the first argument an array, and the arrays ones that torch can share.
+
+    A large kernel empties the CPU's caches, after which binding names and checking layouts would cost a tenth of it.
+    """
+    if not args or type(args[0]) is not np.ndarray:
+        return None
+    tensors = list(args)
+    try:
+        for index, (parameter, value) in enumerate(zip(op.parameters, args, strict=False)):
+            if type(value) is np.ndarray:
+                if parameter.kind != "tensor" or not value.flags.behaved:
+                    return None
+                tensors[index] = torch.from_numpy(value)
+    except (TypeError, ValueError):
+        return None
+    return lambda: _like(op, op.parameters[0].name, args[0], call(*tensors, **kwargs))
+
+
+def _like(op: Op, name: str, first: Any, result: Any) -> Any:
+    """The result in the kind of `first`, the argument `name`."""
+    if type(result) is tuple:
+        return tuple([_like(op, name, first, each) for each in result])
+    is_numpy = isinstance(first, (np.ndarray, np.generic))
+    if not isinstance(result, torch.Tensor) or not (is_numpy or hasattr(first, "__array_namespace__")):
+        return result
+    if result.requires_grad:
+        expected = "a torch tensor: another argument needs a gradient, which the result would lose"
+        raise bad_argument(name, kind_of(first), f"{expected}. Or call under torch.no_grad()", of=op.name)
+    if not is_numpy:
+        return first.__array_namespace__().from_dlpack(result)
+    if result.dtype != torch.bfloat16:
         try:
-            import ml_dtypes
-        except ImportError:
-            raise self._refusal(name, "a NumPy array", "a tensor: NumPy needs ml_dtypes for bfloat16 results") from None
-        return tensor.view(torch.uint16).numpy().view(ml_dtypes.bfloat16)
+            return result.numpy()
+        except RuntimeError:  # an outsider's op may return a lazily conjugated tensor
+            return result.numpy(force=True)
+    try:
+        import ml_dtypes
+    except ImportError:
+        expected = "a tensor: NumPy needs ml_dtypes for a bfloat16 result"
+        raise bad_argument(name, "a NumPy array", expected, of=op.name) from None
+    return result.view(torch.uint16).numpy().view(ml_dtypes.bfloat16)

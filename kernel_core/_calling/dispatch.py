@@ -1,21 +1,22 @@
 """An op's callable: look the call up, choose on a miss, run."""
 
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from .. import _cache
-from .._contracts.op import Op
+from .._contracts.op import Arguments, Op
 from .._errors import KernelUnavailable
 from .._plugins.call import Call
+from .._selection import scope
 from .._selection.choice import select, set_aside
 from .._selection.devices import plain_description
 from .._selection.explanation import no_kernel_error
 from .._selection.ranking import reference_kernel
-from .arrays import Converted
+from .arrays import Converted, shared_with_numpy
 from .compiled import Compiled
 from .fallback import announce
 from .plan import Plan, runner
@@ -34,9 +35,11 @@ def entry_point(op: Op) -> Callable[..., Any]:
             return compiled.trace(args, kwargs)
         plans = _cache.tables.plans
         key = signature(op, args, kwargs)
-        plan = plans.get(key) or _plan(op, args, kwargs, plans, key)
-        if not isinstance(plan, Plan):
-            return plan()
+        plan = plans.get(key)
+        if plan is None:
+            if key is None and (detour := _detour(op, call, args, kwargs)):
+                return detour()
+            plan = _plan(op, args, kwargs, plans, key)
         try:
             result = plan.run(*args, **kwargs)
         except KernelUnavailable as error:
@@ -59,18 +62,32 @@ def entry_point(op: Op) -> Callable[..., Any]:
     return call
 
 
-def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashable | None) -> Plan | Callable[[], Any]:
-    """The plan for a call that missed the cache; or, if its arguments must be converted first, that detour."""
+def _bound(op: Op, args: Args, kwargs: Kwargs) -> tuple[Arguments, Kwargs]:
+    """The op's own arguments by name, and the options that every op takes."""
+    if "backend" not in kwargs and "device_type" not in kwargs:
+        return op.bind(args, kwargs), {}
     named = dict(kwargs)
     options = {name: named.pop(name) for name in ("backend", "device_type") if name in named}
-    arguments = op.bind(args, named)
+    return op.bind(args, named), options
+
+
+def _detour(op: Op, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
+    """The way of a call that holds arrays, or torch.fx's proxies, in place of tensors."""
+    if quick := shared_with_numpy(op, call, args, kwargs):
+        return quick
+    arguments, options = _bound(op, args, kwargs)
     converted = Converted(op, arguments)
     if converted.changed:
-        return lambda: converted.result(entry_point(op)(**converted.arguments, **options))
-    if key is None and any(isinstance(value, torch.fx.Proxy) for value in arguments.values()):
-        return lambda: torch.overrides.handle_torch_function(entry_point(op), arguments.values(), *args, **kwargs)
+        return lambda: converted.result(call(**converted.arguments, **options))
+    if any(isinstance(value, torch.fx.Proxy) for value in arguments.values()):
+        return partial(torch.overrides.handle_torch_function, call, arguments.values(), *args, **kwargs)
+    return None
 
-    prepared = prepare(op, arguments, options.get("backend"), options.get("device_type"))
+
+def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashable | None) -> Plan:
+    """The plan for a call that missed the cache."""
+    arguments, options = _bound(op, args, kwargs)
+    prepared = prepare(op, arguments, options.get("backend"), options.get("device_type"), vouched=key is not None)
     if prepared.request.reference_only and torch.compiler.is_exporting():
         return _exported(prepared, args, kwargs)
     choice = select(prepared.request)
@@ -79,7 +96,8 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashab
     if choice.fallback:
         announce(choice.call, choice.fallback)
     registered = choice.chosen.registered
-    plan = Plan(runner(prepared, registered, args, kwargs), registered.kernel, choice.call, choice.fallback)
+    run = runner(prepared, registered, args, kwargs)
+    plan = Plan(run, registered.kernel, choice.call, choice.fallback, op, scope.current.get())
     # The key holds neither pinning nor torch's default device.
     if key is not None and prepared.has_tensors and not prepared.joining:
         _cache.store(plans, key, plan)
@@ -92,4 +110,4 @@ def _exported(prepared: Prepared, args: Args, kwargs: Kwargs) -> Plan:
     assert isinstance(request.device, torch.device)
     registered = reference_kernel(request.op)
     call = Call(request.op.name, request.arguments, plain_description(request.device), request.needs_grad)
-    return Plan(runner(prepared, registered, args, kwargs), registered.kernel, call, None)
+    return Plan(runner(prepared, registered, args, kwargs), registered.kernel, call, None, request.op, None)

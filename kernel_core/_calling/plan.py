@@ -1,9 +1,8 @@
 """A choice made ready to run: how the arguments of one call signature reach the kernel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,12 +14,16 @@ from .._torch import without_autocast
 from .request import Prepared
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(NamedTuple):
+    """A tuple, since a miss makes one and a frozen dataclass costs a microsecond more."""
+
     run: Callable[..., Any]  # takes the caller's own arguments
     kernel: Kernel
     call: Call
     fallback: str | None
+    # The native key holds only the addresses of these two, so the plan keeps them alive.
+    op: object
+    scope: object
 
 
 def runner(
@@ -33,9 +36,10 @@ def runner(
     given = dict(zip(by_position, args, strict=True)) | kwargs
 
     passed, constants = set(), {}
+    left_out = [parameter.name for parameter in registered.left_out]
     for parameter in op.parameters:
         name = parameter.name
-        if parameter in registered.left_out:
+        if name in left_out:
             continue
         if name in given and (parameter.holds_tensors or given[name] is checked[name]):
             passed.add(name)

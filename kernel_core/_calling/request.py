@@ -1,7 +1,7 @@
 """From a call's tensors to the metadata that selection sees."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,8 +16,10 @@ from .autocast import autocast_casts, autocast_dtype
 from .placement import checked_device_type, infer_device
 
 
-@dataclass(frozen=True)
-class Prepared:
+_META = torch.device("meta")
+
+
+class Prepared(NamedTuple):
     request: Request
     casts: dict[str, torch.dtype]
     joining: set[str]  # pinned arguments, to be copied to the call's device
@@ -28,9 +30,10 @@ class Prepared:
 class _Survey:
     """Turns tensors into specs, and notes what selection must know of them."""
 
-    def __init__(self, op: Op, specs_allowed: bool) -> None:
+    def __init__(self, op: Op, specs_allowed: bool, vouched: bool) -> None:
         self.op = op
         self.specs_allowed = specs_allowed
+        self.vouched = vouched
         self.placed: list[tuple[str, Any]] = []
         self.requires_grad = False
         self.reference_only: str | None = None
@@ -60,6 +63,8 @@ class _Survey:
         return spec
 
     def _pointer(self, name: str, tensor: torch.Tensor) -> int:
+        if self.vouched:
+            return tensor.data_ptr()
         if tensor.layout != torch.strided or tensor.is_nested:
             came = "a nested tensor" if tensor.is_nested else f"a tensor of layout {tensor.layout}"
             raise bad_argument(name, came, "a dense tensor", of=self.op.name)
@@ -81,20 +86,24 @@ def prepare(
     *,
     specs_allowed: bool = False,
     assumed: Device | None = None,
+    vouched: bool = False,
 ) -> Prepared:
-    """Check a call whose arrays are tensors already, and describe it as the kernel would receive it."""
-    if _torch.jit_tracing():
+    """Check a call whose arrays are tensors already, and describe it as the kernel would receive it.
+
+    `vouched` says that the call has a cache key, and so has passed the checks of its tensors' memory and torch's state.
+    """
+    if not vouched and _torch.jit_tracing():
         with _torch.jit_trace_paused():
             prepared = prepare(op, arguments, backend, device_type, specs_allowed=specs_allowed, assumed=assumed)
-        return replace(prepared, request=replace(prepared.request, reference_only="torch.jit.trace is active"))
+        return prepared._replace(request=prepared.request._replace(reference_only="torch.jit.trace is active"))
 
     named, wanted = backend_names(backend, op.name), checked_device_type(device_type, op.name)
-    survey = _Survey(op, specs_allowed)
+    survey = _Survey(op, specs_allowed, vouched)
     specs = dict(arguments)
     for parameter in op.parameters:
         if parameter.holds_tensors and specs[parameter.name] is not None:
             specs[parameter.name] = survey.spec(parameter.name, specs[parameter.name])
-    reference_only = survey.reference_only or _torch.interception()
+    reference_only = None if vouched else survey.reference_only or _torch.interception()
 
     if assumed is None:
         device, joining = infer_device(op, survey.placed, wanted)
@@ -104,7 +113,7 @@ def prepare(
         raise bad_argument("device_type", repr(wanted), f"'{assumed.type}', as assume= says", of=op.name)
     for name in joining:
         specs[name] = _moved(specs[name], device, copied=assumed is None)
-    if device.type == "meta":
+    if device == _META:
         reference_only = reference_only or "the device is meta"
 
     lower = autocast_dtype(device.type) if _torch.any_autocast() else None

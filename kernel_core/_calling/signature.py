@@ -1,11 +1,12 @@
 """A call's cache key. Two calls with one key must pass the same checks and get the same kernel."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
+from .. import _torch
 from .._quantized import QuantizedWeight
 from .._selection.scope import current
 from .._specs import alignment_of
@@ -28,7 +29,7 @@ def _key(value: Any) -> tuple[Any, ...]:
         return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, alignment_of(pointer)
     if kind in _PLAIN_TYPES:
         return kind, value
-    if kind is float or isinstance(value, (np.number, np.bool_)):
+    if kind is float:
         return kind, value or repr(value)  # 0.0 equals -0.0
     if kind is QuantizedWeight:
         return kind, value.shape, value.bits, value.group_size, _key(value.codes), _key(value.scales)
@@ -45,13 +46,34 @@ def _autocast_key(values: tuple[Any, ...]) -> Hashable:
     )
 
 
-def signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
-    """None for a call that is never cached. Arguments are keyed as they were passed, so a hit binds no names."""
+def python_signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    """Arguments are keyed as they were passed, so a hit binds no names.
+
+    None for a call that is never cached. Any other key vouches that its tensors are plain memory within their storage.
+    """
     if interception():
         return None
+    if _torch.function_modes():  # such as a default device: it would be called for each attribute that the key reads
+        with _torch.without_function_modes():
+            return signature(op, args, kwargs)
     values = (*args, *kwargs.values())
     try:
         keys = [_key(value) for value in values]
     except _Uncacheable:
         return None
     return op, current.get(), torch.is_grad_enabled(), any_autocast() and _autocast_key(values), *keys, *kwargs
+
+
+def _fastest_signature() -> Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None]:
+    """The native key, if the core was built with a compiler. It hands every unusual call to the Python one."""
+    try:
+        from ._key import configure, signature
+
+        types = (*ORDINARY_TYPES, torch.UntypedStorage, QuantizedWeight, np.ndarray)
+        configure(*types, current, torch.is_grad_enabled, _torch.UNUSUAL_STATE, *_torch.DUAL_LEVEL, python_signature)
+    except ImportError:
+        return python_signature
+    return signature
+
+
+signature = _fastest_signature()

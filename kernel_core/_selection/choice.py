@@ -1,7 +1,7 @@
 """The one function that chooses a kernel. Dispatch, `explain` and error messages all use its result."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ Verdict = tuple[Contender, str | None]  # None: it accepts
 _set_aside: dict[Kernel, dict[str, str]] = {}
 
 
-@dataclass(frozen=True)
-class Request:
+# These two are tuples, since every cache miss makes both and a frozen dataclass costs a microsecond more.
+class Request(NamedTuple):
     op: Op
     arguments: dict[str, Any]  # specs and plain values, checked
     device: torch.device | Device  # a `Device` is an assumed one
@@ -31,8 +31,7 @@ class Request:
     named: tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     call: Call
     chosen: Contender | None
     verdicts: list[Verdict]

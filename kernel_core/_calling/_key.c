@@ -1,0 +1,216 @@
+// The cache key of an ordinary call, as bytes. signature.py defines what a key must hold, and gets every other call.
+// Tensors are read through the DLPack exchange API, so one build serves every torch version.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdint.h>
+#include <string.h>
+
+typedef struct {
+  void *data;
+  int32_t device_type, device_index, rank;
+  uint8_t type_code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+} DLTensor;
+
+typedef struct ExchangeApi {
+  uint32_t major, minor;
+  const struct ExchangeApi *older;
+  void *unused[3];
+  int (*read_tensor)(void *object, DLTensor *out);
+} ExchangeApi;
+
+enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10, DL_COMPLEX = 5, MAX_ALIGNMENT = 64, MAX_WORDS = 256 };
+
+// Each value starts with its kind, and its kind gives its length, so no two calls spell one key.
+enum { NONE, BOOL, INT, FLOAT, STRING, TENSOR, QUANTIZED, SEQUENCE };
+
+typedef struct {
+  int64_t words[MAX_WORDS];
+  int size;
+  int has_array;
+} Key;
+
+static PyObject *settings;  // keeps the objects below alive
+static PyObject *tensor_type, *parameter_type, *storage_type, *quantized_type, *array_type, *scope_variable;
+static PyObject *grad_enabled, *unusual, *forward_ad, *dual_level, *in_python;
+static PyObject *requires_grad, *is_neg, *storage_offset, *untyped_storage, *nbytes;
+static PyObject *quantized_fields[5];
+static int (*read_tensor)(void *, DLTensor *);
+
+// The functions that return int give 1 on success, and 0 for a call that is not ordinary, perhaps with an error set.
+static int put(Key *key, int64_t word) {
+  if (key->size == MAX_WORDS) return 0;
+  key->words[key->size++] = word;
+  return 1;
+}
+
+// Consumes a call's result: its integer value, or -1.
+static int64_t number(PyObject *result) {
+  if (!result) return -1;
+  const int64_t value = result == Py_False ? 0 : result == Py_True ? 1 : PyLong_AsLongLong(result);
+  Py_DECREF(result);
+  return value;
+}
+
+static int fits_storage(PyObject *tensor, double span, int itemsize) {
+  const int64_t offset = number(PyObject_CallOneArg(storage_offset, tensor));
+  PyObject *storage = offset < 0 ? NULL : PyObject_CallOneArg(untyped_storage, tensor);
+  if (!storage) return 0;
+  const int64_t size = number(PyObject_CallOneArg(nbytes, storage));
+  Py_DECREF(storage);
+  return ((double)offset + span) * itemsize <= (double)size;  // doubles are exact to 2^53 bytes, and cannot overflow
+}
+
+static int put_tensor(Key *key, PyObject *object) {
+  DLTensor tensor;
+  // Torch refuses sparse, nested and wrapped tensors here. Zero and functional tensors have no pointer.
+  if (read_tensor(object, &tensor) != 0 || !tensor.data || (tensor.rank && !tensor.strides)) return 0;
+  if (tensor.device_type != DL_CPU && tensor.device_type != DL_CUDA && tensor.device_type != DL_ROCM) return 0;
+  if (tensor.type_code == DL_COMPLEX || tensor.lanes != 1 || tensor.bits % 8) return 0;  // may be lazily conjugated
+  if (key->size + 2 + 2 * tensor.rank > MAX_WORDS) return 0;
+
+  int64_t *words = key->words + key->size;
+  key->size += 2 + 2 * tensor.rank;
+  double span = 1;
+  for (int d = 0; d < tensor.rank; ++d) {
+    if (tensor.shape[d] == 0) return 0;
+    words[2 + 2 * d] = tensor.shape[d];
+    words[3 + 2 * d] = tensor.strides[d];
+    span += (double)(tensor.shape[d] - 1) * (double)tensor.strides[d];
+  }
+  const int64_t trainable = number(Py_TYPE(requires_grad)->tp_descr_get(requires_grad, object, tensor_type));
+  if (trainable < 0) return 0;
+  const int64_t pointer = (int64_t)((uintptr_t)tensor.data + tensor.byte_offset) | MAX_ALIGNMENT;
+  words[0] = TENSOR | tensor.type_code << 8 | tensor.bits << 16 | (pointer & -pointer) << 24 | trainable << 32 |
+             (int64_t)tensor.rank << 40;
+  words[1] = tensor.device_type | (int64_t)tensor.device_index << 32;
+  return number(PyObject_CallOneArg(is_neg, object)) == 0 && fits_storage(object, span, tensor.bits / 8);
+}
+
+static int put_string(Key *key, PyObject *string) {
+  Py_ssize_t length;
+  const char *text = PyUnicode_AsUTF8AndSize(string, &length);
+  if (!text || length / 8 + 2 > MAX_WORDS - key->size) return 0;
+  key->words[key->size++] = STRING | length << 8;
+  key->words[key->size + length / 8] = 0;
+  memcpy(key->words + key->size, text, length);
+  key->size += (int)(length / 8 + 1);
+  return 1;
+}
+
+static int put_value(Key *key, PyObject *value) {
+  PyObject *type = (PyObject *)Py_TYPE(value);
+  if (type == tensor_type || type == parameter_type) return put_tensor(key, value);
+  if (value == Py_None) return put(key, NONE);
+  if (PyBool_Check(value)) return put(key, BOOL | (value == Py_True) << 8);
+  if (PyUnicode_CheckExact(value)) return put_string(key, value);
+  if (PyFloat_CheckExact(value)) {
+    const double real = PyFloat_AS_DOUBLE(value);
+    int64_t bits;
+    memcpy(&bits, &real, sizeof bits);
+    return put(key, FLOAT) && put(key, bits);
+  }
+  if (PyLong_CheckExact(value)) {
+    int overflow;
+    const int64_t integer = PyLong_AsLongLongAndOverflow(value, &overflow);
+    return !overflow && put(key, INT) && put(key, integer);
+  }
+  if (type == quantized_type) {
+    int ordinary = put(key, QUANTIZED);
+    for (int field = 0; ordinary && field < 5; ++field) {
+      PyObject *item = PyObject_GetAttr(value, quantized_fields[field]);
+      ordinary = item && put_value(key, item);
+      Py_XDECREF(item);
+    }
+    return ordinary;
+  }
+  if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
+    PyObject *items = PySequence_Tuple(value);  // reading a tensor may let another thread change a list
+    int ordinary = items && put(key, SEQUENCE | PyList_Check(value) << 8 | PyTuple_GET_SIZE(items) << 16);
+    for (Py_ssize_t i = 0; ordinary && i < PyTuple_GET_SIZE(items); ++i)
+      ordinary = put_value(key, PyTuple_GET_ITEM(items, i));
+    Py_XDECREF(items);
+    return ordinary;
+  }
+  key->has_array = type == array_type;
+  return 0;
+}
+
+static int put_state(Key *key, PyObject *op) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(unusual); ++i)
+    if (number(PyObject_CallNoArgs(PyTuple_GET_ITEM(unusual, i))) != 0) return 0;
+  PyObject *level = PyDict_GetItemWithError(forward_ad, dual_level), *scope;
+  if (!level || PyLong_AsLong(level) >= 0 || PyErr_Occurred()) return 0;
+  if (PyContextVar_Get(scope_variable, Py_None, &scope) < 0) return 0;
+  // Addresses stand for the op and the scope: a cached plan keeps both alive, so neither address can be reused.
+  put(key, (intptr_t)op);
+  put(key, (intptr_t)scope);
+  Py_DECREF(scope);
+  const int64_t grad = number(PyObject_CallNoArgs(grad_enabled));
+  return grad >= 0 && put(key, grad);
+}
+
+static int put_call(Key *key, PyObject *op, PyObject *args, PyObject *kwargs) {
+  if (!put_state(key, op)) return 0;
+  key->words[key->size - 1] |= PyTuple_GET_SIZE(args) << 8;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); ++i)
+    if (!put_value(key, PyTuple_GET_ITEM(args, i))) return 0;
+  PyObject *name, *value;
+  for (Py_ssize_t position = 0; PyDict_Next(kwargs, &position, &name, &value);)
+    if (!put_string(key, name) || !put_value(key, value)) return 0;
+  return 1;
+}
+
+static PyObject *signature(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  if (!settings || count != 3 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2]))
+    return PyErr_Format(PyExc_TypeError, "signature() takes an op, a tuple and a dict, after configure()");
+  Key key;
+  key.size = key.has_array = 0;
+  if (put_call(&key, args[0], args[1], args[2]))
+    return PyBytes_FromStringAndSize((const char *)key.words, key.size * (Py_ssize_t)sizeof(int64_t));
+  if (PyErr_Occurred()) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear();  // Python's checks will say what is wrong, in the op's words
+  }
+  if (key.has_array) Py_RETURN_NONE;
+  return PyObject_Vectorcall(in_python, args, 3, NULL);
+}
+
+static PyObject *configure(PyObject *module, PyObject *args) {
+  Py_CLEAR(settings);
+  if (!PyArg_ParseTuple(args, "OOOOOO!OO!O!UO", &tensor_type, &parameter_type, &storage_type, &quantized_type,
+                        &array_type, &PyContextVar_Type, &scope_variable, &grad_enabled, &PyTuple_Type, &unusual,
+                        &PyDict_Type, &forward_ad, &dual_level, &in_python))
+    return NULL;
+  PyObject *capsule = PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__");
+  const ExchangeApi *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+  Py_XDECREF(capsule);
+  while (api && api->major != 1) api = api->older;
+  const int found = api && (read_tensor = api->read_tensor) &&
+                    (requires_grad = PyObject_GetAttrString(tensor_type, "requires_grad")) &&
+                    Py_TYPE(requires_grad)->tp_descr_get && (is_neg = PyObject_GetAttrString(tensor_type, "is_neg")) &&
+                    (storage_offset = PyObject_GetAttrString(tensor_type, "storage_offset")) &&
+                    (untyped_storage = PyObject_GetAttrString(tensor_type, "untyped_storage")) &&
+                    (nbytes = PyObject_GetAttrString(storage_type, "nbytes"));
+  if (!found) {
+    PyErr_Clear();
+    return PyErr_Format(PyExc_ImportError, "this torch lacks version 1 of the DLPack exchange API");
+  }
+  const char *fields[] = {"shape", "bits", "group_size", "codes", "scales"};
+  for (int field = 0; field < 5; ++field)
+    if (!(quantized_fields[field] = PyUnicode_InternFromString(fields[field]))) return NULL;
+  settings = Py_NewRef(args);
+  Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"configure", configure, METH_VARARGS, NULL},
+    {"signature", (PyCFunction)(void (*)(void))signature, METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_key", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__key(void) { return PyModule_Create(&definition); }

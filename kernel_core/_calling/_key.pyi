@@ -1,0 +1,19 @@
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from typing import Any
+
+def configure(
+    tensor: type,
+    parameter: type,
+    storage: type,
+    quantized: type,
+    array: type,
+    scope: ContextVar[Any],
+    grad_enabled: Callable[[], bool],
+    unusual: tuple[Callable[[], object], ...],
+    forward_ad: dict[str, Any],
+    dual_level: str,
+    in_python: Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None],
+    /,
+) -> None: ...
+def signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Hashable | None: ...
