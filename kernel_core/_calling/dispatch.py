@@ -67,7 +67,7 @@ def _bound(op: Op, args: Args, kwargs: Kwargs) -> tuple[Arguments, Kwargs]:
     if "backend" not in kwargs and "device_type" not in kwargs:
         return op.bind(args, kwargs), {}
     named = dict(kwargs)
-    options = {name: named.pop(name) for name in ("backend", "device_type") if name in named}
+    options: Kwargs = {name: named.pop(name) for name in ("backend", "device_type") if name in named}
     return op.bind(args, named), options
 
 

@@ -15,7 +15,6 @@ from .._specs import Device, QuantizedSpec, TensorSpec, converted, spec_of
 from .autocast import autocast_casts, autocast_dtype
 from .placement import checked_device_type, infer_device
 
-
 _META = torch.device("meta")
 
 

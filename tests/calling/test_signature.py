@@ -57,7 +57,7 @@ def test_this_install_has_the_native_key():
 def test_both_keys_tell_the_same_calls_apart():
     calls = [((value,), {}) for value in values()]
     calls += [((), {"a": 1}), ((), {"b": 1}), (("a", 1), {}), ((1,), {"a": 1}), ((), {"a": 1, "b": 1})]
-    states = [contextlib.nullcontext, torch.no_grad, lambda: kc.use(strict=True), lambda: torch.device("meta")]
+    states = [contextlib.nullcontext, torch.no_grad, lambda: kc.use(strict=True)]
     classes = []
     for key in (signature, python_signature):
         first, found = {}, []
@@ -88,6 +88,12 @@ def test_autocast_enters_the_key(key):
         with torch.autocast("cpu", dtype):
             keys.add(key(OP, (BASE,), {}))
     assert len(keys) == 3
+
+
+def test_a_default_device_changes_no_key():
+    with torch.device("meta"):
+        inside = signature(OP, (BASE,), {})
+    assert inside == signature(OP, (BASE,), {})
 
 
 def test_the_core_works_without_the_native_key(run_python):
