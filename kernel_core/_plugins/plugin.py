@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -17,6 +17,7 @@ from .._contracts.op import OPS, Op
 from .._errors import PluginWarning, kind_of
 from .._specs import Device
 from . import hooks
+from .mistakes import misspelt_op, place_of, unmarked_hook
 from .records import PLUGIN_API_VERSION, Answer, Backend, Kernel, canonical
 from .registration import Registered, register_kernels
 
@@ -34,6 +35,14 @@ if hasattr(os, "register_at_fork"):
 
 class _Unfit(Exception):
     """The plugin broke the protocol; the message needs no exception name in front."""
+
+
+def _as_kernels(answer: object) -> Iterable[Kernel]:
+    if isinstance(answer, Kernel):
+        return [answer]
+    if isinstance(answer, (str, Mapping)) or not isinstance(answer, Iterable):
+        raise _Unfit(f"kernel_for_op must return a Kernel, a list of them or None, and it gave {kind_of(answer)}")
+    return answer
 
 
 class Plugin:
@@ -56,6 +65,7 @@ class Plugin:
         self._unavailable: list[str | None] = []  # empty until asked
         self._kernels: dict[Op, tuple[Registered, ...]] = {}
         self._ops: set[str] = set()
+        self._listed_ops: set[str] = set()
         self._running: set[object] = set()
         self._reentered = False
         # A manager of its own: hooks are only ever asked of one plugin, and one's failure must not stop another's.
@@ -90,6 +100,8 @@ class Plugin:
         self._manager.add_hookspecs(hooks)
         self._manager.register(self.source)
         self._manager.check_pending()
+        if mistake := unmarked_hook(self.source, self._manager):
+            raise _Unfit(mistake)
         backend = self._manager.hook.provides_backend()
         if not isinstance(backend, Backend):
             raise _Unfit(f"a @hookimpl provides_backend() must return a Backend, and it gave {kind_of(backend)}")
@@ -127,11 +139,20 @@ class Plugin:
     def kernels(self, op: Op) -> tuple[Registered, ...]:
         with lock:
             if self.backend() and not self.broken and op not in self._kernels and not self._is_running(op):
+                listed: list[Kernel] = []
                 with self._contained(op, f"failed to list its kernels for {op.name}"):
                     answers = self._manager.hook.kernel_for_op(op=op)
-                    listed = chain.from_iterable([each] if isinstance(each, Kernel) else each for each in answers)
+                    listed += chain.from_iterable(map(_as_kernels, answers))
                     self._kernels[op] = register_kernels(op, self.name, listed)
+                if not self.broken:
+                    self._warn_of_misspelt_ops(listed)
             return () if self.broken else self._kernels.get(op, ())
+
+    def _warn_of_misspelt_ops(self, listed: list[Kernel]) -> None:
+        new = {kernel.op for kernel in listed} - self._listed_ops
+        self._listed_ops |= new
+        for mistake in filter(None, map(misspelt_op, sorted(new))):
+            warnings.warn(f"kernel-core plugin '{self.name}' {mistake}", PluginWarning, stacklevel=2)
 
     def accepts(self, kernel: Kernel) -> Callable[..., Answer] | None:
         """The accepts_inputs hook for one kernel, to be called with `call=`; None if the plugin has no such hook."""
@@ -149,7 +170,7 @@ class Plugin:
         try:
             yield
         except (Exception, SystemExit) as error:
-            cause = str(error) if isinstance(error, _Unfit) else f"{type(error).__name__}: {error}"
+            cause = str(error) if isinstance(error, _Unfit) else f"{type(error).__name__}: {error}{place_of(error)}"
             self._break(f"{failure}: {cause}")
         finally:
             self._running.discard(task)
