@@ -1,0 +1,1 @@
+"""The project that `kernel-core new-plugin` writes."""
