@@ -15,6 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 _NOT_BORROWED = re.compile(r"kernel[_-]core|__editable__|\.pth$|\.egg-link$|^__pycache__$")
+# pip reads its "no" options from the environment inverted: 0 turns build isolation off.
+_OFFLINE = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 
 
 class CleanEnvironment:
@@ -35,10 +37,17 @@ class CleanEnvironment:
 
     def run(self, program, *arguments, status=0):
         """Runs one of the environment's programs, outside the repository; gives its output."""
+        return self._run([self.scripts / program, *arguments], self.folder, status)
+
+    def shell(self, line, *, cwd=None, status=0):
+        """Runs a command line as if the environment were activated; gives its output and errors together."""
+        return self._run(["sh", "-c", f"exec 2>&1; {line}"], cwd or self.folder, status)
+
+    def _run(self, command, cwd, status):
         variables = {name: value for name, value in os.environ.items() if not re.match("PYTHON|KERNEL_CORE_", name)}
-        command = [self.scripts / program, *arguments]
-        result = subprocess.run(command, env=variables, cwd=self.folder, capture_output=True, text=True, timeout=300)
-        assert result.returncode == status, result.stdout + result.stderr
+        variables |= _OFFLINE | {"PATH": f"{self.scripts}{os.pathsep}{os.environ['PATH']}"}
+        result = subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=300)
+        assert result.returncode == status, f"{command}\n{result.stdout}{result.stderr}"
         return result.stdout
 
     def python(self, code):
@@ -47,22 +56,23 @@ class CleanEnvironment:
     def install(self, *projects):
         """Builds from copies, since setuptools leaves files in the folder that it builds."""
         copies = [self._copy(project) for project in projects]
-        self._pip("install", "--no-index", "--no-build-isolation", "--no-compile", *copies)
+        self._pip("install", *copies)
 
     def uninstall(self, *distributions):
         self._pip("uninstall", "--yes", *distributions)
 
     def _pip(self, *arguments):
-        self.run("python", "-m", "pip", "--disable-pip-version-check", *arguments)
+        self.run("python", "-m", "pip", *arguments)
 
     def _copy(self, project):
         copy = Path(tempfile.mkdtemp(dir=self.folder)) / "project"
-        ignore = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+        ignore = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.so")
         if project != ROOT:
             return shutil.copytree(project, copy, ignore=ignore)
         shutil.copytree(ROOT / "kernel_core", copy / "kernel_core", ignore=ignore)
-        for name in ("pyproject.toml", "README.md", "LICENSE"):
-            shutil.copy(ROOT / name, copy)
+        for file in ROOT.iterdir():
+            if file.is_file() and not file.name.startswith("."):
+                shutil.copy(file, copy)
         return copy
 
 
