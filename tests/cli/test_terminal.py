@@ -1,0 +1,57 @@
+import io
+import sys
+
+import pytest
+from rich.text import Text
+
+from kernel_core._cli import terminal
+
+ROWS = [("a_kernel", "1.5", "several words " * 9 + "a_name_" * 12), ("b", Text("spans the rest", "red"))]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture(autouse=True)
+def _a_narrow_screen(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setenv("TERM", "xterm")
+    for variable in ("NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(variable, raising=False)
+
+
+def test_a_pipe_gets_one_plain_line_for_each_row(capsys):
+    terminal.print_table(["name", "figure", "why"], ROWS, right=[1])
+    assert capsys.readouterr().out.splitlines() == [
+        "name      figure  why",
+        f"a_kernel     1.5  {ROWS[0][2]}",
+        "b         spans the rest",
+    ]
+
+
+def test_a_terminal_wraps_between_words_only(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", Terminal())
+    terminal.print_table(None, ROWS[:1])
+    *lines, last = sys.stdout.getvalue().splitlines()
+    assert 50 < max(map(len, lines)) <= 60
+    assert last.strip() == "a_name_" * 12
+    assert sys.stdout.getvalue().split() == " ".join(ROWS[0]).split()
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_colour_unless_told_not_to(monkeypatch, no_color):
+    if no_color:
+        monkeypatch.setenv("NO_COLOR", no_color)
+    monkeypatch.setattr(sys, "stdout", Terminal())
+    terminal.print_table(None, ROWS)
+    assert ("\x1b[31m" in sys.stdout.getvalue()) == (not no_color)
+
+
+@pytest.mark.parametrize("stream", [Terminal, io.StringIO])
+def test_progress_shows_only_in_a_terminal(monkeypatch, stream):
+    monkeypatch.setattr(sys, "stderr", stream())
+    with terminal.progress("starting", 2) as advance:
+        advance("[working]")
+    assert "[working]" in sys.stderr.getvalue() if stream is Terminal else not sys.stderr.getvalue()
