@@ -25,6 +25,14 @@ ROUNDING = {
     torch.float64: Tolerance(1e-10, 1e-12, "float64 arithmetic throughout"),
 }
 
+# Here `rtol` is relative to a gradient's largest element: each element is a sum, whose terms may cancel.
+GRADIENT = {
+    torch.float16: Tolerance(4e-3, 0, "a backward pass may start from rounded outputs, and round its own steps"),
+    torch.bfloat16: Tolerance(3.2e-2, 0, "the same eight roundings, to 8 bits"),
+    torch.float32: Tolerance(2e-5, 0, "sums over rows in any order, of terms that are computed again"),
+    torch.float64: Tolerance(1e-9, 0, "float64 arithmetic throughout"),
+}
+
 
 def arithmetic_step(dtype: torch.dtype) -> float:
     """The relative cost of one step of the arithmetic behind an output of this dtype."""

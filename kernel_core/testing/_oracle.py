@@ -12,6 +12,7 @@ from .._quantized import QuantizedWeight
 from .._selection.process import find_op
 from .._selection.ranking import reference_kernel
 from .._specs import dtype_name
+from ._tensors import overlap, tensors
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ def copied(arguments: Arguments, *, widen: bool = False) -> Arguments:
     return {name: copy(value) for name, value in arguments.items()}
 
 
-def expected_outputs(op: Op, arguments: Arguments) -> list[Expected]:
-    """`arguments` are bound and checked, and are left untouched."""
+def expected_outputs(op: Op, arguments: Arguments, *, written: bool = False) -> list[Expected]:
+    """`arguments` are bound and checked, and are left untouched. `written` adds the tensors that the op mutates."""
     reference = reference_kernel(op).kernel.fn
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         if op.outputs:
@@ -71,7 +72,22 @@ def expected_outputs(op: Op, arguments: Arguments) -> list[Expected]:
         wide = copied(op.rounded(arguments) if op.rounded else arguments, widen=True)
         slacks = [op.slack(wide, dtype) if op.slack else 0.0 for dtype in dtypes]
         outputs = as_outputs(reference(**wide))
-    return [expectation(op, *each) for each in zip(outputs, dtypes, slacks, strict=True)]
+    expected = [expectation(op, *each) for each in zip(outputs, dtypes, slacks, strict=True)]
+    for (name, before), (_, after) in zip(tensors(arguments), tensors(wide), strict=True):
+        if written and name in op.mutates:
+            expected.append(expectation(op, after, before.dtype))
+    return expected
+
+
+def returns_a_view(op: Op, arguments: Arguments) -> bool:
+    """Whether an outsider's op itself gives a result that shares memory with an input or with another result."""
+    if op.body is None:
+        return False
+    given = copied(arguments)
+    with torch.no_grad():
+        results = as_outputs(op.body(**given))
+    everything = results + [each for _, each in tensors(given)]
+    return any(overlap(one, other) for index, one in enumerate(results) for other in everything[index + 1 :])
 
 
 def expectation(op: Op, values: torch.Tensor, dtype: torch.dtype, slack: torch.Tensor | float = 0.0) -> Expected:

@@ -1,0 +1,59 @@
+"""`kernel-core check`: the conformance suite."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from rich.text import Text
+
+from . import terminal
+
+HELP = "test a backend's kernels against their ops' contracts"
+
+_STYLES = {"passed": "green", "failed": "bold red", "untested": "yellow", "skipped": "dim"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("backend", metavar="BACKEND", help="a backend's name, or a kernel's id such as cpu_simd/avx2")
+    add("--op", dest="ops", action="append", metavar="OP", help="only this op; may be repeated")
+    add("--device", help="a torch device such as cuda:1 (default: the backend's own)")
+    add("--quick", action="store_true", help="only a few small cases of each kind, for emulators and sanitizers")
+    add("--case", metavar="NAME", help="only the case of this name, such as 'float32: width 7'")
+    add("--timeout", type=float, default=120.0, metavar="SECONDS", help="for one call of a kernel (default: 120)")
+    add("--no-isolate", dest="isolate", action="store_false", help="run kernels in this process, as a debugger needs")
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..testing import check  # the other commands start faster without it
+    from ..testing._report import findings
+
+    chosen = {name: getattr(options, name) for name in ("ops", "device", "quick", "case", "timeout", "isolate")}
+    with _progress() as progress:
+        report = check(options.backend, progress=progress, **chosen)
+    if options.json:
+        terminal.print_json(report.to_dict())
+    else:
+        if report.results:
+            rows = [(r.op, r.kernel, Text(r.status, _STYLES[r.status]), r.summary) for r in report.results]
+            terminal.print_table(("op", "kernel", "result", ""), rows)
+            terminal.print_text()
+        terminal.print_text(findings(report))
+    return 0 if report.ok else 1
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int, str], None]]:
+    """The bar appears once the amount of work is known."""
+    with ExitStack() as stack:
+        advance: Callable[..., None] | None = None
+        shown = 0
+
+        def update(done: int, total: int, op: str) -> None:
+            nonlocal advance, shown
+            advance = advance or stack.enter_context(terminal.progress(op, total))
+            if abs(done - shown) > total // 200:  # each drawing takes a millisecond from the kernels
+                advance(op, done - shown)
+                shown = done
+
+        yield update

@@ -1,0 +1,133 @@
+"""From an op's samples and a kernel's declared limits to the cases that the kernel is given."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from .._contracts.inputs import Inputs
+from .._contracts.op import Arguments, Op
+from .._plugins.records import Kernel
+from .._plugins.registration import Registered
+from .._specs import dtype_name
+from ._gradients import Gradients, expected_gradients
+from ._oracle import Expected, expected_outputs, returns_a_view
+from ._tensors import elements, mapped, spread, tensors
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_SMALL = 10_000  # elements in all of a sample's tensors
+_SPREAD = ", with gaps"
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """What the reference makes of some values. Computed on demand, and once for all kernels and layouts."""
+
+    op: Op
+    arguments: Arguments
+    _gradients: dict[tuple[str, ...], Gradients | None] = field(default_factory=dict)
+
+    @cached_property
+    def outputs(self) -> list[Expected]:
+        """The results, then the tensors that the op writes to."""
+        return expected_outputs(self.op, self.arguments, written=True)
+
+    @cached_property
+    def may_alias(self) -> bool:
+        return returns_a_view(self.op, self.arguments)
+
+    def gradients(self, of: tuple[str, ...]) -> Gradients | None:
+        if of not in self._gradients:
+            self._gradients[of] = expected_gradients(self.op, self.arguments, of)
+        return self._gradients[of]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    arguments: Arguments  # on the CPU, bound and checked; kernels get copies
+    truth: Truth
+    with_gradients: bool
+
+
+def built(op: Op, name: str, dtype: torch.dtype) -> Arguments:
+    given = op.checked(op.bind((), op.samples[name](Inputs(dtype))))
+    return mapped(given, lambda _, tensor: tensor.detach().cpu(), packed=True)
+
+
+def sample_names(op: Op, *, quick: bool) -> list[str]:
+    """For `quick`: the small samples, and of each series of sizes the first, a middle one and the last."""
+    if not quick:
+        return list(op.samples)
+    sizes = {name: elements(built(op, name, torch.float32)) for name in op.samples}
+    series: dict[str, list[str]] = {}
+    for name, size in sizes.items():
+        if size <= max(_SMALL, min(sizes.values())):
+            series.setdefault(name if op.body else re.sub(r" \d+$", "", name), []).append(name)
+    return [name for names in series.values() for name in dict.fromkeys([names[0], names[len(names) // 2], names[-1]])]
+
+
+def case_name(sample: str, dtype: torch.dtype) -> str:
+    return f"{dtype_name(dtype)}: {sample}"
+
+
+def is_case_of(case: str, sample: str, dtype: torch.dtype) -> bool:
+    return case_name(sample, dtype) in (case, case.removesuffix(_SPREAD))
+
+
+class Sample:
+    """One sample in one dtype, which each kernel gets in the forms that its limits allow."""
+
+    def __init__(self, op: Op, name: str, dtype: torch.dtype, *, quick: bool) -> None:
+        self._op, self._dtype, self._name = op, dtype, case_name(name, dtype)
+        self._arguments = built(op, name, dtype)
+        self._truths: dict[object, Truth] = {}
+        # An outsider's few samples may all be contiguous; the built-in ops' have strided ones of their own.
+        self._also_spread = op.body is not None or (not quick and elements(self._arguments) <= _SMALL)
+
+    def cases(self, registered: Registered) -> Iterator[Case]:
+        kernel = registered.kernel
+        truth = self._truth(registered)
+        fitted = mapped(truth.arguments, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
+        yield Case(self._name, fitted, truth, kernel.differentiable)
+        if self._also_spread and kernel.contiguous is not True:
+            apart = mapped(truth.arguments, lambda _, each: spread(each, last=not kernel.contiguous), packed=False)
+            if not _shares_written_memory(self._op, truth.arguments):
+                yield Case(self._name + _SPREAD, apart, truth, kernel.differentiable and self._op.body is not None)
+
+    def _truth(self, registered: Registered) -> Truth:
+        """For the sample without the arguments that the kernel leaves out, and with weights in dtypes that it takes."""
+        arguments = self._arguments | {each.name: each.default for each in registered.left_out}
+        leading = next((name for name, tensor in tensors(arguments) if tensor.is_floating_point()), None)
+
+        def cast(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            allowed = _allowed_dtypes(registered.kernel, name)
+            if name == leading or allowed is None or tensor.dtype in allowed:
+                return tensor
+            alike = [each for each in allowed if each.is_floating_point and tensor.is_floating_point()]
+            return tensor.to(self._dtype if self._dtype in alike else alike[0]) if alike else tensor
+
+        arguments = mapped(arguments, cast, packed=False)
+        key = tuple(each.name for each in registered.left_out), tuple(each.dtype for _, each in tensors(arguments))
+        return self._truths.setdefault(key, Truth(self._op, arguments))
+
+
+def _allowed_dtypes(kernel: Kernel, name: str) -> Collection[torch.dtype] | None:
+    return kernel.dtypes.get(name) if isinstance(kernel.dtypes, Mapping) else kernel.dtypes
+
+
+def _within_limits(tensor: torch.Tensor, kernel: Kernel) -> torch.Tensor:
+    if kernel.contiguous == "last" and tensor.ndim and tensor.stride(-1) != 1:
+        tensor = spread(tensor, last=False)
+    elif kernel.contiguous is True:
+        tensor = tensor.contiguous()
+    misaligned = kernel.alignment and tensor.storage_offset() * tensor.itemsize % kernel.alignment
+    return tensor.clone(memory_format=torch.contiguous_format) if misaligned else tensor
+
+
+def _shares_written_memory(op: Op, arguments: Arguments) -> bool:
+    """Then moving the tensors apart would change the result."""
+    addresses = [(name, tensor.untyped_storage().data_ptr()) for name, tensor in tensors(arguments)]
+    return any(name in op.mutates and sum(at == other for _, other in addresses) > 1 for name, at in addresses)

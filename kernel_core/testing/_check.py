@@ -1,0 +1,191 @@
+"""`check`: choosing where a backend's kernels run, and carrying on when one of them brings its process down."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+import torch
+
+from .._contracts.op import OPS
+from .._errors import ArgumentError, BackendError, bad_argument, did_you_mean, kind_of
+from .._plugins.discovery import discover
+from .._plugins.plugin import Plugin
+from .._plugins.records import canonical
+from .._plugins.registry import plugins
+from .._selection.devices import cpu
+from .._selection.process import find_op
+from ._ledger import Ledger, Progress
+from ._processes import Worker, may_fork
+from ._report import Report
+from ._worker import Job, work
+
+_OpName = str | Callable[..., Any]
+_OWN_WORK = 600.0  # seconds for imports and references, which a kernel's timeout must not cut short
+_UNPROTECTED = "Kernels ran in the calling process, without a timeout or guard pages."
+
+
+def check(
+    backend: str,
+    *,
+    ops: _OpName | Iterable[_OpName] | None = None,
+    device: torch.device | str | None = None,
+    quick: bool = False,
+    timeout: float | None = 120.0,
+    progress: Progress | None = None,
+    case: str | None = None,
+    isolate: bool = True,
+) -> Report:
+    """Hold each kernel of a backend, or the one with this id, to its op's contract.
+
+    `device` defaults to the backend's own. `quick` keeps a few small cases of each kind, and `case` only the one of
+    that name. `timeout` is the seconds that one call of a kernel may take. `progress(done, total, op)` is called as
+    the work goes on. Kernels run in another process, unless `isolate` is False, as a debugger needs.
+    """
+    started = time.perf_counter()
+    plugin = _plugin(backend)
+    if timeout is not None and not (isinstance(timeout, (int, float)) and 0 < timeout < inf):
+        raise bad_argument("timeout", kind_of(timeout), "a positive number of seconds, or None", of="check")
+    if not isinstance(case, str | None):
+        raise bad_argument("case", kind_of(case), "a case's name, such as 'float32: width 7'", of="check")
+    if progress is not None and not callable(progress):
+        raise bad_argument("progress", kind_of(progress), "a function of (done, total, op)", of="check")
+    features = sorted(cpu().features)
+    job = Job(canonical(backend), _op_names(ops), _device_name(device), quick, case, torch.get_num_threads(), features)
+    ledger, notes = Ledger(progress), ["Only the quick cases ran."] if quick and case is None else []
+
+    remaining: Job | None = job
+    if isolate and _is_installed(plugin):
+        _supervise(job, ledger, timeout, fork=False)
+        # An emulator does not follow its program into a new interpreter, which then sees the real CPU.
+        remaining = job if ledger.other_cpu else _only_here(job, plugin, ledger)
+    elif job.ops:
+        plugin.backend()
+        _require_ops(job.ops)
+    if remaining and isolate and may_fork() and _is_on_the_cpu(job, plugin):
+        _supervise(remaining, ledger, timeout, fork=True)
+    elif remaining:
+        notes.append(_UNPROTECTED)
+        work(remaining, ledger.record, fenced=False)
+
+    results = ledger.results()
+    if not results and not ledger.problems:
+        if ledger.other_kernels:
+            hint = (
+                f"{did_you_mean(backend, ledger.other_kernels)} Its kernels: {', '.join(sorted(ledger.other_kernels))}"
+            )
+            raise BackendError(f"no kernel is named '{backend}'.{hint}.")
+        ledger.on_problem(f"backend '{backend}' has no kernel for {', '.join(job.ops or ['any op'])}")
+    elif ops is not None and not ledger.problems:
+        for missing in sorted(set(job.ops or ()) - {each.op for each in results}):
+            ledger.on_problem(f"backend '{backend}' has no kernel for {missing}")
+    if (
+        case is not None
+        and results
+        and not any(each.cases or each.declined or each.status == "skipped" for each in results)
+    ):
+        raise ArgumentError(f"check: no case is named {case!r}; a name looks like 'float32: width 7'")
+    return Report(backend, ledger.device, results, tuple(ledger.problems), tuple(notes), time.perf_counter() - started)
+
+
+def assert_conforms(backend: str, **options: Any) -> Report:
+    """Run `check` with these options, and raise `AssertionError` with its report unless that is ok."""
+    __tracebackhide__ = True  # pytest shows the caller's line instead
+    report = check(backend, **options)
+    if not report.ok:
+        raise AssertionError(f"{backend} does not conform\n{report}")
+    return report
+
+
+def _plugin(backend: object) -> Plugin:
+    if not isinstance(backend, str):
+        raise bad_argument("backend", kind_of(backend), "a backend's name or a kernel's id", of="check")
+    name = canonical(backend).partition("/")[0]
+    if name not in plugins():
+        hint = f"{did_you_mean(name, plugins())} Installed: {', '.join(plugins()) or 'none'}"
+        raise BackendError(f"no backend named '{name}' is installed or registered.{hint}.")
+    return plugins()[name]
+
+
+def _op_names(ops: object) -> list[str] | None:
+    if ops is None:
+        return None
+    listed = list(ops) if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops]
+    if not listed:
+        raise bad_argument("ops", "an empty list", "one or more ops, or None for all", of="check")
+    return [each if isinstance(each, str) else find_op(each).name for each in listed]
+
+
+def _require_ops(names: Iterable[str]) -> None:
+    for name in names:
+        find_op(name)
+
+
+def _device_name(device: Any) -> str | None:
+    try:
+        return None if device is None else str(torch.device(device))
+    except (RuntimeError, TypeError):
+        raise bad_argument("device", kind_of(device), "a torch device such as 'cpu' or 'cuda:0'", of="check") from None
+
+
+def _is_installed(plugin: Plugin) -> bool:
+    """Whether a new interpreter would find this very plugin. One that was registered has a source from the start."""
+    if plugin.source is None:
+        return True
+    installed = discover()[0].get(canonical(plugin.name))
+    if installed is not None and not plugin.broken:
+        installed.backend()
+    return installed is not None and (bool(plugin.broken) or installed.source is plugin.source)
+
+
+def _is_on_the_cpu(job: Job, plugin: Plugin) -> bool:
+    backend = plugin.backend()
+    return (
+        torch.device(job.device).type == "cpu" if job.device else not backend or backend.device_type in ("cpu", "any")
+    )
+
+
+def _only_here(job: Job, plugin: Plugin, ledger: Ledger) -> Job | None:
+    """The job for the ops that this program has defined itself, which a new interpreter does not know."""
+    if ledger.known_ops is None or ledger.device is None:
+        return None
+    unknown = [name for name in job.ops or list(OPS) if name not in ledger.known_ops]
+    served = [name for name in unknown if plugin.kernels(find_op(name))]
+    return replace(job, ops=served) if served else None
+
+
+def _supervise(job: Job, ledger: Ledger, timeout: float | None, *, fork: bool) -> None:
+    """Run workers until one finishes. Each that dies costs the kernel that it was running, or else the sample."""
+    while True:
+        ledger.start_worker()
+        worker, hung = Worker(job, fork=fork), False
+        try:
+            while not ledger.finished:
+                limit = timeout if ledger.running or timeout is None else max(timeout, _OWN_WORK)
+                if (event := worker.next_event(limit)) is None:
+                    break
+                ledger.record(*event)
+        except TimeoutError:
+            hung = True
+        finally:
+            how, output = worker.stop()
+        if ledger.finished:
+            return
+        what = f"gave no answer in {limit:g} s" if hung else f"ended with {how}"
+        output = f"\n{output}" if output else ""
+        if ledger.sample is None:
+            ledger.on_problem(f"the process that loads the backend {what}{output}")
+            return
+        index, sample = ledger.sample
+        if ledger.running and ledger.case:
+            hint = ", as it does on any access beyond a tensor" if "Segmentation" in how else ""
+            message = f"its process {what}{hint}; the kernel's other cases did not run{output}"
+            ledger.on_failed("timeout" if hung else "crash", message)
+            job = replace(job, done=index, dropped=(*job.dropped, ledger.case[:2]))
+        else:
+            suspect = f"; the last kernel to run was {ledger.case[1]}" if ledger.case else ""
+            ledger.on_problem(f"{sample}: outside any kernel, the process {what}{suspect}{output}")
+            if ledger.case is None:  # no kernel is to blame, so the next worker would fare no better
+                return
+            job = replace(job, done=index + 1, dropped=(*job.dropped, ledger.case[:2]))

@@ -1,0 +1,180 @@
+"""The work of a check, told as a stream of events so that another process can follow it and outlive it."""
+
+import faulthandler
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from .._calling.placement import current_device
+from .._contracts.op import OPS, Op
+from .._errors import PluginWarning
+from .._plugins.call import shown
+from .._plugins.records import canonical
+from .._plugins.registration import Registered
+from .._plugins.registry import plugins
+from .._selection import scope
+from .._selection.devices import cpu
+from .._selection.process import all_ops, amend, process_layer
+from .._selection.ranking import ranking
+from .._specs import spec_of
+from .._torch import without_autocast
+from ._cases import DTYPES, Case, Sample, case_name, is_case_of, sample_names
+from ._memory import Placement
+from ._tensors import mapped
+from ._trial import Declined, Fault, Trial
+
+Emit = Callable[..., None]  # an event's name, then its values, which JSON can hold
+
+
+@dataclass(frozen=True)
+class Job:
+    backend: str  # canonical: a name, or a kernel's id
+    ops: list[str] | None
+    device: str | None
+    quick: bool
+    case: str | None
+    threads: int
+    features: list[str]  # of the caller's CPU
+    # After a crash: how many samples are done, and the (op, kernel) pairs that must not run again.
+    done: int = 0
+    dropped: tuple[tuple[str, str], ...] = ()
+
+
+def work(job: Job, emit: Emit, *, fenced: bool) -> None:
+    if sorted(cpu().features) != job.features:
+        return emit("other_cpu")
+    with _default_settings():
+        device = _usable_device(job, emit)
+        served = _survey(job, device, emit) if device else {}
+        steps = [(op, *each) for op in served for each in _samples(job, op, emit)]
+        for index, (op, name, dtype) in list(enumerate(steps))[job.done :]:
+            assert device is not None
+            emit("sample", index, len(steps), op.name, case_name(name, dtype))
+            kernels = [each for each in served[op] if (op.name, each.kernel.id) not in job.dropped]
+            try:
+                sample = Sample(op, name, dtype, quick=job.quick)
+                for registered in kernels:
+                    for case in sample.cases(registered):
+                        if job.case in (None, case.name):
+                            _try(registered, case, Placement(device, fenced, registered.kernel.alignment), emit)
+            except Exception as error:
+                if device.type != "cpu":
+                    torch.accelerator.synchronize(device)  # raises if a kernel has ruined the device's context
+                emit("problem", f"{op.name}, {case_name(name, dtype)}: the sample or its reference raised {error!r}")
+        emit("finished", len(steps))
+    return None
+
+
+@contextmanager
+def _default_settings() -> Iterator[None]:
+    """No scope, `configure` or variable hides a kernel, and no mode of the caller's changes what it computes."""
+    before, token = process_layer(), scope.current.set(None)
+    amend(dict(kernels=(), registered=(), prefer=(), disable=(), only=(), strict=False))
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), without_autocast(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", PluginWarning)  # the report has the cause
+            yield
+    finally:
+        scope.current.reset(token)
+        amend(vars(before))
+
+
+def _usable_device(job: Job, emit: Emit) -> torch.device | None:
+    name = job.backend.partition("/")[0]
+    plugin = plugins().get(name)
+    if plugin is None:
+        emit("problem", f"a new Python process does not find backend '{name}'; pass isolate=False")
+        return None
+    backend = plugin.backend()
+    emit("ops", [op.name for op in all_ops()])
+    if plugin.unavailable() or backend is None:
+        emit("problem", f"backend '{name}' is unavailable: {plugin.unavailable()}")
+        return None
+    wanted = job.device or ("cpu" if backend.device_type == "any" else backend.device_type)
+    try:
+        device = torch.device(wanted)
+        device = torch.ones(1, device=current_device(device.type) if device.index is None else device).device
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        emit("problem", f"torch cannot use device '{wanted}' here: {str(error).strip().splitlines()[0]}")
+        return None
+    emit("device", str(device))
+    return device
+
+
+def _survey(job: Job, device: torch.device, emit: Emit) -> dict[Op, list[Registered]]:
+    """The kernels that this device can run, by op."""
+    name, _, kernel_name = job.backend.partition("/")
+    plugin = plugins()[name]
+    listed = {op: plugin.kernels(op) for op in list(OPS.values()) if job.ops is None or op.name in job.ops}
+    if plugin.broken:
+        emit("problem", f"backend '{name}' is unavailable: {plugin.broken}")
+        return {}
+    served: dict[Op, list[Registered]] = {}
+    for op, kernels in listed.items():
+        contenders = ranking(op, device, (name,)).contenders if kernels else ()
+        whole_backend = next((each.out for each in contenders if each.registered is None), None)
+        outs = {each.registered: each.out for each in contenders}
+        for registered in kernels:
+            kernel = registered.kernel
+            chosen = not kernel_name or canonical(kernel.id) == job.backend
+            out = outs.get(registered, whole_backend)
+            emit("kernel", op.name, kernel.id, chosen, out)
+            if chosen and not out:
+                served.setdefault(op, []).append(registered)
+    return served
+
+
+def _samples(job: Job, op: Op, emit: Emit) -> list[tuple[str, torch.dtype]]:
+    try:
+        names = sample_names(op, quick=job.quick and job.case is None)
+    except Exception as error:
+        emit("problem", f"{op.name}: its samples raised {error!r}")
+        return []
+    if not names:
+        emit("no_samples", op.name)
+    return [(name, dtype) for dtype in DTYPES for name in names if not job.case or is_case_of(job.case, name, dtype)]
+
+
+def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -> None:
+    specs = mapped(case.arguments, lambda _, tensor: spec_of(tensor), packed=False)  # type: ignore[arg-type,return-value]
+    inputs = ", ".join(f"{name}={shown(value)}" for name, value in specs.items() if value is not None)
+    emit("case", case.truth.op.name, registered.kernel.id, case.name, inputs)
+    trial = Trial(registered.kernel, case, placement, lambda running: emit("running", running))
+    try:
+        trial.forward()
+        emit("passed", case.with_gradients and trial.backward())
+    except Declined as reason:
+        emit("declined", str(reason))
+    except Fault as fault:
+        emit("failed", fault.kind, str(fault))
+
+
+def serve(job: Job, channel: int) -> NoReturn:
+    """Be a worker: events go to the descriptor `channel`, and whatever else is printed to descriptor 2."""
+    status = 1
+    try:
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+        faulthandler.enable(all_threads=False)
+        torch.set_num_threads(job.threads)
+        with open(channel, "w", buffering=1) as events:
+
+            def emit(*event: Any) -> None:
+                events.write(json.dumps(event) + "\n")
+
+            events.write("\n")  # ends whatever Python's start-up has printed
+            work(job, emit, fenced=True)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)  # a forked worker must never return into its parent's program
