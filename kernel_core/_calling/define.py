@@ -37,7 +37,9 @@ def define_op(
         raise bad_argument("name", kind_of(name), "'namespace::name', such as 'acme::swish'", of="define_op")
     if autocast not in (None, "keep", "lower", "widest", "float32"):
         raise bad_argument("autocast", kind_of(autocast), "'keep', 'lower', 'widest' or 'float32'", of="define_op")
-    written = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+    if not isinstance(mutates, Iterable | None):
+        raise bad_argument("mutates", kind_of(mutates), "names of tensor parameters", of="define_op")
+    written = (mutates,) if isinstance(mutates, str) else tuple(mutates or ())
 
     def define(body: _Function) -> _Function:
         if not callable(body):
@@ -50,6 +52,10 @@ def define_op(
         for unknown in set(written) - set(tensors):
             raise bad_argument("mutates", repr(unknown), f"tensor parameters of {name}: {tensors}", of="define_op")
         cast = tuple(each for each in tensors if each not in written)
+        lists = [each.name for each in parameters if each.many and each.name in cast]
+        if lists and autocast not in (None, "keep"):
+            expected = f"'keep' or None, since the list of tensors '{lists[0]}' cannot be cast"
+            raise bad_argument("autocast", repr(autocast), expected, of="define_op")
         op = Op(
             name,
             parameters,

@@ -1,13 +1,36 @@
 """Methods that carry their own kernels."""
 
 from collections.abc import Callable
+from functools import WRAPPER_ASSIGNMENTS, partial
 from typing import Any
 
 import torch
 
 from .._errors import ArgumentError, did_you_mean, kind_of
+from .._plugins.records import Kernel
 from .._selection.binding import bound
 from .._selection.settings import Kernels, layer_of
+
+
+class _Loaded(partial[Any]):
+    """A function would be shared by a deep copy of its owner, and go on calling the original's weights."""
+
+    method: Callable[..., Any]
+    kernels: list[Kernel]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (self.method, self.kernels)
+
+
+def _loaded(method: Callable[..., Any], kernel_registry: Kernels | None) -> Callable[..., Any]:
+    layer = layer_of("load_method", kernels=kernel_registry)
+    if not layer.kernels:
+        return method
+    loaded = _Loaded(bound(method, layer))
+    loaded.method, loaded.kernels = method, [kernel for _, kernel in layer.kernels]
+    for name in WRAPPER_ASSIGNMENTS:
+        setattr(loaded, name, getattr(loaded.func, name))
+    return loaded
 
 
 class Module:
@@ -31,9 +54,7 @@ class Module:
                 f"load_method: argument 'name': got {name!r}, expected a method; {type(model).__name__} {found}."
                 f"{did_you_mean(str(name), methods)}"
             )
-        layer = layer_of("load_method", kernels=kernel_registry)
-        loaded: Callable[..., Any] = bound(method, layer) if layer.kernels else method
-        return loaded
+        return _loaded(method, kernel_registry)
 
     def load_forward(self, kernel_registry: Kernels | None = ()) -> Callable[..., Any]:
         """`load_method("forward", kernel_registry)`."""

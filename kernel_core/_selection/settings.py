@@ -1,7 +1,8 @@
 """`use` and `configure`: users' settings, checked and made into layers."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeVar
+from dataclasses import replace
+from typing import Any, Self, TypeVar, cast
 
 from .._errors import BackendError, bad_argument, kind_of
 from .._plugins.records import SCOPE, Kernel, canonical
@@ -31,7 +32,24 @@ class Use:
         scope.leave(self._layer)
 
     def __call__(self, fn: _F) -> _F:
+        if isinstance(fn, (staticmethod, classmethod)):
+            return cast(_F, type(fn)(bound(fn.__func__, self._layer)))
+        if isinstance(fn, type) or not callable(fn):
+            came = f"the class {fn.__name__}" if isinstance(fn, type) else kind_of(fn)
+            raise bad_argument("fn", came, "a function or a method to decorate", of="use")
         return bound(fn, self._layer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (
+            [kernel for _, kernel in self._layer.kernels],
+            replace(self._layer, kernels=(), registered=()),
+        )
+
+
+def _restored(kernels: list[Kernel], rest: Layer) -> Use:
+    """Ops belong to their process, so a copy's kernels are registered again."""
+    layer = layer_of("use", kernels=kernels)
+    return Use(replace(rest, kernels=layer.kernels, registered=layer.registered))
 
 
 def use(
@@ -74,7 +92,9 @@ def layer_of(of: str, *, kernels: Any = None, strict: Any = None, **names: Any) 
     listed = [] if kernels is None else list(kernels) if isinstance(kernels, Iterable) else [kernels]
     for kernel in listed:
         if not isinstance(kernel, Kernel):
-            raise bad_argument("kernels", kind_of(kernel), "a list of Kernel(op, fn) records", of=of)
+            argument = "kernel_registry" if of == "load_method" else "kernels"
+            came = kind_of(kernels if isinstance(kernels, Mapping) else kernel)
+            raise bad_argument(argument, came, "a list of Kernel(op, fn) records", of=of)
     paired = tuple((find_op(kernel.op), kernel) for kernel in listed)
     registered = tuple(each for op in dict(paired) for each in register_kernels(op, SCOPE, listed))
     rules = {setting: _rules(value, setting, of) for setting, value in names.items()}

@@ -136,3 +136,15 @@ def test_a_plugins_op_is_found_by_name(add_distribution, run_python):
         print(kc.get_kernel("acme::twice")(torch.ones(1)).item(), kc.explain("acme::twice", torch.ones(1)).chosen.id)
         """
     assert run_python(code).split() == ["2.0", "acme/add"]
+
+
+def test_a_rule_that_could_not_cast_a_list_is_refused_and_so_is_a_bad_mutates():
+    def project(parts: list[Tensor], weight: Tensor) -> Tensor:
+        return torch.cat(parts) @ weight
+
+    with pytest.raises(kc.ArgumentError, match="'parts' cannot be cast"):
+        kc.define_op("demo::project", autocast="lower")(project)
+    with pytest.raises(kc.ArgumentError, match="'mutates': got bool"):
+        kc.define_op("demo::project", mutates=True)
+    with torch.autocast("cpu"):
+        assert kc.define_op("demo::project", mutates=None)(project)([X[None]], X[:, None]).dtype == torch.bfloat16

@@ -1,5 +1,7 @@
 import asyncio
+import copy
 import inspect
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -124,3 +126,41 @@ def test_an_async_generator_keeps_its_registry_and_does_not_leak_it():
 def test_a_name_that_is_no_method_is_refused(name, message):
     with pytest.raises(kc.ArgumentError, match=message):
         kc.Module(Model()).load_method(name)
+
+
+def negated(x):
+    return -x
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(1))
+        self.loaded = kc.Module(self).load_method(name, [kc.Kernel("rms_norm", negated)])
+        self.scope = kc.use(kernels=[kc.Kernel("softmax", negated)], prefer="cpu_ref")
+        self.norm = kc.get_kernel("rms_norm", ["scope", "cpu"])
+
+    def forward(self):
+        return (self.norm(torch.ones(1)) * self.scale).item()
+
+    def encode(self):
+        return self.forward()
+
+
+@pytest.mark.parametrize("name", ["forward", "encode"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_model_keeps_its_registries_and_uses_its_own_weights(name, duplicate):
+    model = Holder(name)
+    twin = duplicate(model)
+    twin.scale.data *= 3
+    assert (model.loaded(), twin.loaded(), duplicate(twin.loaded)()) == (-1, -3, -3)
+    with twin.scope:
+        assert [kc.explain(op, twin.scale.data).chosen.backend for op in ("softmax", "rms_norm")] == [
+            "scope",
+            "cpu_ref",
+        ]
+
+
+def test_a_dict_for_a_registry_is_refused_by_name():
+    with pytest.raises(kc.ArgumentError, match="'kernel_registry': got a dict"):
+        kc.Module(Model()).load_forward({"rms_norm": negated})

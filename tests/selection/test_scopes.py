@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -230,3 +231,23 @@ def test_threads_and_tasks_keep_their_own_kernels_while_plugins_come_and_go(add_
     assert changes
     kc.unregister(plugin)
     assert mark() == 1
+
+
+def test_a_decorated_function_keeps_its_kind():
+    scope = kc.use(kernels=[marked(2)])
+
+    class Model:
+        static = scope(staticmethod(mark))
+        of_class = scope(classmethod(lambda cls: (cls, mark())))
+
+        @scope
+        async def stream(self):
+            yield mark()
+
+    async def marks():
+        return [(inside, mark()) async for inside in Model().stream()]
+
+    assert inspect.isasyncgenfunction(Model.stream)
+    assert (Model().static(), Model().of_class(), asyncio.run(marks())) == (2, (Model, 2), [(2, 1)])
+    with pytest.raises(kc.ArgumentError, match="got the class Model, expected a function"):
+        scope(Model)

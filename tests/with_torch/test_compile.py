@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import kernel_core as kc
-from kernel_core._calling.compiled import _flattened
+from kernel_core._calling.torch_op import flattened
 from kernel_core._selection.process import find_op
 
 
@@ -22,7 +22,7 @@ def compiled(fn, **options):
 def test_opcheck(op, small_call, requires_grad):
     _, _, arguments = small_call(requires_grad=requires_grad)
     contract = find_op(op)
-    flat = _flattened(contract, contract.bind((), arguments))
+    flat = flattened(contract, contract.bind((), arguments))
     assert set(torch.library.opcheck(getattr(torch.ops.kernel_core, op).default, flat).values()) == {"SUCCESS"}
 
 
@@ -142,3 +142,88 @@ def test_the_first_call_of_a_process_may_be_a_compiled_one(run_python):
         print(fn(torch.ones(2, requires_grad=True)).tolist())
         """
     assert run_python(code).strip() == "[0.5, 0.5]"
+
+
+def times(factor):
+    return [kc.Kernel("softmax", lambda x: x * factor)]
+
+
+class Twice(torch.nn.Module):
+    def forward(self, x):
+        return kc.ops.softmax(x + 1) + 1
+
+    def with_a_break(self, x):
+        x = kc.ops.softmax(x)
+        torch._dynamo.graph_break()
+        return kc.ops.softmax(x)
+
+    def stream(self, x):
+        yield kc.ops.softmax(x)
+        yield kc.ops.softmax(x + 1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_any_number_of_bound_functions_compile_whole_each_with_its_own_kernels():
+    x = torch.randn(4)
+    for factor in range(torch._dynamo.config.recompile_limit + 1):
+        assert_close(compiled(kc.use(kernels=times(factor))(Twice()))(x), (x + 1) * factor + 1)
+    assert_close(compiled(kc.Module(Twice()).load_forward(times(5)))(x), (x + 1) * 5 + 1)
+    assert_close(compiled(kc.use(kernels=times(7))(compiled(kc.ops.softmax)))(x), x * 7)
+
+
+def test_bound_functions_nest_in_one_graph_and_under_the_callers_scope():
+    inner = kc.Module(Twice()).load_forward(times(2))
+    outer = kc.use(kernels=times(3))(lambda x: kc.ops.softmax(inner(x)))
+    fast, x = compiled(lambda x: kc.ops.softmax(outer(x)), backend="inductor"), torch.randn(4)
+    expected = ((x + 1) * 2 + 1) * 3
+    assert_close(fast(x), expected.softmax(-1))
+    with kc.use(kernels=times(5)):
+        assert_close(fast(x), expected * 5)
+
+
+def test_a_registry_survives_graph_breaks_and_generators_and_does_not_leak():
+    module, x = kc.Module(Twice()), torch.randn(4)
+    broken, stream = (module.load_method(name, times(2)) for name in ("with_a_break", "stream"))
+
+    def fn(x):
+        return kc.ops.softmax(broken(x)), [kc.ops.softmax(each) for each in stream(x)]
+
+    for _ in range(2):
+        result = torch.compile(fn, backend="aot_eager")(x)
+        assert_close(result, ((x * 4).softmax(-1), [(x * 2).softmax(-1), (x * 2 + 2).softmax(-1)]))
+    assert_close(compiled(kc.ops.softmax)(x), x.softmax(-1))
+
+
+def test_compiled_training_never_ignores_backend_or_device_type(add_backend):
+    add_backend("acme", kc.Kernel("softmax", lambda x: x * 2, differentiable=True))
+    add_backend("forward_only", kc.Kernel("softmax", lambda x: x))
+    x = torch.randn(4, requires_grad=True)
+
+    def run(fullgraph=False, **options):
+        torch.compiler.reset()
+        return torch.compile(lambda x: kc.ops.softmax(x + 1, **options), backend="aot_eager", fullgraph=fullgraph)(x)
+
+    assert_close(torch.autograd.grad(run(backend="acme").sum(), x)[0], torch.full((4,), 2.0))
+    with pytest.raises(kc.NoKernelError, match="not differentiable"):
+        run(backend="forward_only")
+    with pytest.raises(kc.ArgumentError, match="'x' is on cpu"):
+        run(device_type="cuda")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="backend= leaves the reference out"):
+        run(fullgraph=True, backend="acme")
+    for backend in ("cpu", ["cpu_simd", "cpu_ref"]):
+        assert_close(run(fullgraph=True, backend=backend, device_type="cpu"), x.softmax(-1))
+
+
+def test_a_defined_op_compiles_with_lists_of_arrays_and_holds_kernels_to_its_dtype():
+    @kc.define_op("compile::join")
+    def join(parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts)
+
+    fast, array = compiled(lambda x: join([x, x])), np.ones(2, np.float32)
+    assert isinstance(fast(array), np.ndarray)
+    assert fast(array).tolist() == [1] * 4
+    with (
+        kc.use(kernels=[kc.Kernel(join, lambda parts: torch.cat(parts).half())]),
+        pytest.raises(kc.KernelCoreError, match=r"float16.*expected.*float32"),
+    ):
+        fast(array)
