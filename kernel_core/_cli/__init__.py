@@ -11,13 +11,14 @@ from types import ModuleType
 
 from .. import __version__
 from .._errors import FallbackWarning, KernelCoreError, PluginWarning, did_you_mean
-from . import backends, bench, explain, new_plugin, ops, terminal
+from . import backends, bench, check, explain, new_plugin, ops, terminal
 
 COMMANDS: dict[str, ModuleType] = {
     "backends": backends,
     "ops": ops,
     "explain": explain,
     "bench": bench,
+    "check": check,
     "new-plugin": new_plugin,
 }
 

@@ -118,9 +118,7 @@ def _as_dict(source: str | None, contest: Contest) -> dict[str, Any]:
 
 def _print(source: str | None, contest: Contest) -> None:
     terminal.print_prose(Text.assemble((contest.call, "bold"), f", from {source}" if source else ""))
-    # A whole backend that is out, having no "/", is news only for `explain`.
-    entries = [each for each in contest.entries if "/" in each.kernel]
-    entries.sort(key=lambda each: (each.seconds is None, each.seconds or 0))
+    entries = sorted(contest.entries, key=lambda each: (each.seconds is None, each.seconds or 0))
     names = max(len(each.kernel) for each in entries) + len("-> ")
     columns = max(4, min(_BAR_WIDTH, (terminal.width() or 80) - names - _FIGURES_WIDTH))
     rows: list[list[terminal.Cell]] = []

@@ -60,7 +60,8 @@ def hold_contest(
     arguments = make()
     reference = reference_kernel(op).kernel.id
     why = explain(op.name, backend=backends, **arguments)
-    verdicts = {each.id: each.reason for each in why.candidates}
+    # A whole backend that is out is news only if it was asked for.
+    verdicts = {each.id: each.reason for each in why.candidates if each.name or backends}
     verdicts[reference] = None  # it is asked for by name, which strict mode allows
     truth = _truth(op, arguments)
 
@@ -73,7 +74,7 @@ def hold_contest(
     # Asked again, since a kernel may have turned out to be unavailable.
     chosen = explain(op.name, **arguments).chosen
 
-    device = torch.device(why.call.device.type, why.call.device.index)
+    device = next((each.device for each in tensors_in(arguments) if not each.is_cpu), torch.device("cpu"))
     right = [each.kernel for each in entries if each.status == "timed"]
     runs = {kernel: partial(entry_point(op), backend=kernel, **arguments) for kernel in right}
     times = time_in_turns(runs, device, rounds=rounds, after_round=after_round)

@@ -218,7 +218,8 @@ def _spec(op: Op, value: Any, floating: torch.dtype, device: torch.device) -> An
             return QuantizedSpec(value.shape, **options)  # type: ignore[arg-type]
         # A contract lists first what an argument usually is: int64 for targets, bool for a mask.
         usual = next(iter(parameter.allowed), floating)
-        spec = TensorSpec(value.shape, **{"dtype": floating if usual.is_floating_point else usual} | options)
+        options.setdefault("dtype", floating if usual.is_floating_point else usual)
+        spec = TensorSpec(value.shape, **options)
         if spec.requires_grad and not (spec.dtype.is_floating_point or spec.dtype.is_complex):
             raise ArgumentError(f"got grad on {dtype_name(spec.dtype)}, expected it only on a floating tensor")
         if spec.alignment < spec.dtype.itemsize:

@@ -7,6 +7,7 @@ look like it; pass a `Text` for colour. In a pipe nothing is coloured, wrapped o
 import json
 import locale
 import math
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ Cell = str | Text
 
 _GAP = 2
 _NARROWEST = 20  # columns of prose; with fewer, the terminal's own wrapping reads better
+# What stands between two spaces, a shape such as [512, 4096] being part of one word.
+_WORD = re.compile(r"(?:^|(?<= ))(?:\[[0-9, ]*\]|[^ ])*")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -96,7 +99,7 @@ def _wrapped(text: Text, indent: int) -> list[Text]:
         return list(text.split(allow_blank=True))
     lines: list[Text] = []
     for paragraph in text.split(allow_blank=True):
-        first, *words = paragraph.split(" ", allow_blank=True)
+        first, *words = (paragraph[slice(*word.span())] for word in _WORD.finditer(paragraph.plain))
         lines.append(first)
         for word in words:
             if indent + lines[-1].cell_len + 1 + word.cell_len > columns:

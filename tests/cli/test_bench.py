@@ -69,6 +69,11 @@ def test_a_kernel_that_declines_or_is_unavailable_says_why(cli, add_backend):
     assert "float16" in kernels(result)["acme/right"]["reason"]
 
 
+def test_a_backend_that_was_asked_for_in_vain_says_why(cli, add_backend):
+    add_backend("acme")
+    assert "has no kernel for softmax" in cli("bench softmax 4x8 --backend acme --rounds 1").out
+
+
 def test_the_reference_is_timed_in_strict_mode(cli, add_backend):
     add_backend("acme", kc.Kernel("softmax", right, dtypes=[torch.float16]))
     with kc.use(strict=True):

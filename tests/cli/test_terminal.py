@@ -40,6 +40,12 @@ def test_a_terminal_wraps_between_words_only(monkeypatch):
     assert sys.stdout.getvalue().split() == " ".join(ROWS[0]).split()
 
 
+def test_a_shape_stays_on_one_line(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", Terminal())
+    terminal.print_prose(f"{'a' * 40}  b x=float32[512, 4096], c\n\n d")
+    assert sys.stdout.getvalue() == f"{'a' * 40}  b\nx=float32[512, 4096], c\n\n d\n"
+
+
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_a_terminal_gets_colour_unless_told_not_to(monkeypatch, no_color):
     if no_color:
