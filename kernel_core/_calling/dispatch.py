@@ -22,7 +22,7 @@ from .fallback import announce
 from .plan import Plan, runner
 from .request import Prepared, prepare
 from .signature import signature
-from .trace import active, record
+from .trace import active, run_traced
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -41,17 +41,15 @@ def entry_point(op: Op) -> Callable[..., Any]:
                 return detour()
             plan = _plan(op, args, kwargs, plans, key)
         try:
-            result = plan.run(*args, **kwargs)
+            if traces := active.get():
+                return run_traced(traces, plan, args, kwargs)
+            return plan.run(*args, **kwargs)
         except KernelUnavailable as error:
             set_aside(plan.kernel, plan.call, error)
             plans.pop(key, None)
         except Exception as error:
             error.add_note(f"raised by kernel {plan.kernel.id} in {plan.call}")
             raise
-        else:
-            if traces := active.get():
-                record(traces, plan)
-            return result
         return call(*args, **kwargs)
 
     # Dynamo keeps its compiled versions, and their limit, per code object; profilers show the code's name.

@@ -3,7 +3,7 @@
 import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from .plan import Plan
 
@@ -60,9 +60,11 @@ def trace() -> Trace:
     return Trace()
 
 
-def record(traces: tuple[Trace, ...], plan: Plan) -> None:
+def run_traced(traces: tuple[Trace, ...], plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = plan.run(*args, **kwargs)
     key = (plan.call.op, str(plan.kernel.backend), str(plan.kernel.name), plan.fallback)
     for each in traces:
         if each._open:
             with each._lock:
                 each._calls[key] = each._calls.get(key, 0) + 1
+    return result
