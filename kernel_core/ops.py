@@ -18,10 +18,12 @@ from ._selection.process import find_op as _find_op
 __all__ = [
     "add_rms_norm",
     "attention",
+    "attention_block",
     "cross_entropy",
     "gated_activation",
     "layer_norm",
     "linear",
+    "mlp_block",
     "quantized_linear",
     "quantized_matmul",
     "rms_norm",
@@ -190,6 +192,58 @@ def quantized_linear(
     device_type: str | None = None,
 ) -> _A:
     """`linear` with a weight from `quantize`. `quantize_input` lets the kernel round `x` to int8 in each group."""
+
+
+@_dispatched
+def attention_block(
+    x: _A,
+    norm_weight: _Array,
+    q_weight: _Array | QuantizedWeight,
+    k_weight: _Array | QuantizedWeight,
+    v_weight: _Array | QuantizedWeight,
+    o_weight: _Array | QuantizedWeight,
+    cos: _Array,
+    sin: _Array,
+    keys: _Array,
+    values: _Array,
+    mask: _Array | None = None,
+    q_bias: _Array | None = None,
+    k_bias: _Array | None = None,
+    v_bias: _Array | None = None,
+    o_bias: _Array | None = None,
+    q_norm: _Array | None = None,
+    k_norm: _Array | None = None,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    window: int | None = None,
+    quantize_input: bool = False,
+    *,
+    backend: _Backends = None,
+    device_type: str | None = None,
+) -> _A:
+    """`x` plus a decoder layer's causal self-attention over `rms_norm(x, norm_weight, eps)`.
+
+    `x` is `[batch, seq, hidden]`, and `cos` and `sin` are `[batch or 1, seq, pairs]`. `keys` and `values` are the
+    cache, `[batch, key heads, total, dim]`: the op writes their last `seq` places. `q_norm` and `k_norm` are the
+    weights of RMS norms over each head, ahead of the rotation.
+    """
+
+
+@_dispatched
+def mlp_block(
+    x: _A,
+    norm_weight: _Array,
+    gate_weight: _Array | QuantizedWeight,
+    up_weight: _Array | QuantizedWeight,
+    down_weight: _Array | QuantizedWeight,
+    eps: float = 1e-6,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+    quantize_input: bool = False,
+    *,
+    backend: _Backends = None,
+    device_type: str | None = None,
+) -> _A:
+    """`x + down(activation(gate(n)) * up(n))`, where `n` is `rms_norm(x, norm_weight, eps)`."""
 
 
 if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt op

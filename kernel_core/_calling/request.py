@@ -102,6 +102,8 @@ def prepare(
     for parameter in op.parameters:
         if parameter.holds_tensors and specs[parameter.name] is not None:
             specs[parameter.name] = survey.spec(parameter.name, specs[parameter.name])
+    for name in op.mutates:
+        _check_writable(op, name, specs[name])
     reference_only = None if vouched else survey.reference_only or _torch.interception()
 
     if assumed is None:
@@ -125,6 +127,14 @@ def prepare(
     needs_grad = survey.requires_grad and torch.is_grad_enabled()
     request = Request(op, op.checked(specs), assumed or device, needs_grad, reference_only, named)
     return Prepared(request, casts, joining, bool(lower and op.autocast), bool(survey.placed))
+
+
+def _check_writable(op: Op, name: str, spec: Any) -> None:
+    if isinstance(spec, TensorSpec) and 0 not in spec.shape:
+        for size, stride in zip(spec.shape, spec.strides, strict=True):
+            if stride == 0 and size > 1:
+                expected = "one with memory for each element, since the op writes to it"
+                raise bad_argument(name, "an expanded tensor", expected, of=op.name)
 
 
 def _moved(spec: Any, device: torch.device, *, copied: bool) -> Any:

@@ -41,9 +41,9 @@ class TorchOp:
         arguments = {}
         for parameter in self.op.parameters:
             value = next(values)
-            if parameter.kind == "quantized":
+            if parameter.takes_quantized:
                 scales, (outputs, inputs, bits, group_size) = next(values), next(values)
-                if value is not None:
+                if scales is not None:
                     value = QuantizedWeight(value, scales, (outputs, inputs), int(bits), int(group_size))
             arguments[parameter.name] = value
         backend, device_type, tokens = next(values, None), next(values, None), next(values, None)
@@ -99,8 +99,8 @@ class TorchOp:
 
 def _schema(parameter: Parameter, op: Op) -> str:
     name, optional = parameter.name, "?" if parameter.nullable else ""
-    if parameter.kind == "quantized":
-        return f"Tensor{optional} {name}_codes, Tensor{optional} {name}_scales, SymInt[] {name}_format"
+    if parameter.takes_quantized:
+        return f"Tensor{optional} {name}_codes, Tensor? {name}_scales, SymInt[] {name}_format"
     written = f"(w{op.mutates.index(name)}!)" if name in op.mutates else ""
     return f"{_SCHEMA_TYPES.get(parameter.kind, parameter.kind)}{written}{'[]' * parameter.many}{optional} {name}"
 
@@ -109,10 +109,10 @@ def flattened(op: Op, arguments: Arguments) -> list[Any]:
     flat: list[Any] = []
     for parameter in op.parameters:
         value = arguments[parameter.name]
-        if parameter.kind != "quantized":
+        if not parameter.takes_quantized:
             flat.append(list(value) if isinstance(value, tuple) else value)
-        elif value is None:
-            flat += [None, None, [0, 0, 0, 0]]
+        elif not isinstance(value, QuantizedWeight):
+            flat += [value, None, [0, 0, 0, 0]]
         else:
             flat += [value.codes, value.scales, [value.shape[0], value.shape[1], value.bits, value.group_size]]
     return flat

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -166,6 +166,8 @@ def _sizes(parameter: Parameter, text: str, expected: str) -> tuple[int, ...]:
 def _tensor(parameter: Parameter, text: str) -> _Typed:
     # A colon before a digit belongs to a device, as in cuda:1.
     first, *words = re.split(r":(?![0-9])", text)
+    if parameter.or_quantized and any(word.lower() in _BITS for word in words):
+        parameter = replace(parameter, kind="quantized")
     typed = _Typed(parameter, _sizes(parameter, first, "a shape such as 512x4096 or 512x4096:bf16"))
     for word in words:
         name, value = _option(typed, word)

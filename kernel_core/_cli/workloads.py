@@ -32,6 +32,11 @@ MODEL_CALLS = {
         "Llama-3-8B decode": "1x4096 weight=4096x4096:int4",
         "SmolLM2-135M prefill": "512x576 weight=1536x576:int8",
     },
+    "attention_block": {
+        "SmolLM2-135M decode": "1x1x576 576 576x576:int8 192x576:int8 192x576:int8 576x576:int8 1x1x32 1x1x32 "
+        "1x3x512x64 1x3x512x64 quantize_input=true"
+    },
+    "mlp_block": {"SmolLM2-135M decode": "1x576 576 1536x576:int8 1536x576:int8 576x1536:int8 quantize_input=true"},
 }
 
 # Verifying holds float64 copies of the inputs and outputs, the reference's temporaries and the allowed errors.

@@ -1,7 +1,7 @@
 """Shape checks that several contracts share. Dynamo traces them, so they stay plain."""
 
 from .._errors import bad_argument
-from .parameters import Shaped
+from .parameters import Matrix, Shaped
 
 
 def last_dimension(name: str, tensor: Shaped) -> int:
@@ -10,7 +10,7 @@ def last_dimension(name: str, tensor: Shaped) -> int:
     return tensor.shape[-1]
 
 
-def check_rank(name: str, tensor: Shaped, *dimensions: str) -> None:
+def check_rank(name: str, tensor: Matrix, *dimensions: str) -> None:
     if len(tensor.shape) != len(dimensions):
         raise bad_argument(name, f"shape {list(tensor.shape)}", f"[{', '.join(dimensions)}]")
 
@@ -28,3 +28,8 @@ def check_broadcasts(name: str, tensor: Shaped | None, shape: tuple[int, ...]) -
         fits = fits and (tensor.shape[-back] == 1 or tensor.shape[-back] == shape[-back])
     if not fits:
         raise bad_argument(name, f"shape {list(tensor.shape)}", f"one that broadcasts to {list(shape)}")
+
+
+def check_eps(eps: float) -> None:
+    if not eps >= 0:
+        raise bad_argument("eps", eps, "a number that is not negative")

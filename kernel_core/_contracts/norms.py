@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from .._errors import bad_argument
-from .checks import check_shape, last_dimension
+from .checks import check_eps, check_shape, last_dimension
 from .inputs import Inputs, Samples, having, sized
 from .op import Arguments, Autocast, Output, contract
 from .parameters import Floats
@@ -54,8 +53,7 @@ def _check(x: Floats, eps: float, **vectors: Floats | None) -> Output:
     width = last_dimension("x", x)
     for name, vector in vectors.items():
         check_shape(name, vector, (width,), "the last dimension of x")
-    if not eps >= 0:
-        raise bad_argument("eps", eps, "a number that is not negative")
+    check_eps(eps)
     return x.shape, x.dtype
 
 

@@ -46,6 +46,8 @@ class Op:
     check_data: Callable[[Arguments], None] | None = None
     # The absolute error, beyond the tolerance, that these float64 arguments justify in each element of the output.
     slack: Callable[[Arguments, torch.dtype], torch.Tensor | float] | None = None
+    # For a chain of steps, in place of `slack`: these float64 arguments with random errors as large as a kernel's own.
+    jittered: Callable[[Arguments, torch.dtype, torch.Generator], Arguments] | None = None
     # Performs, ahead of the float64 reference, a rounding that is part of the op's meaning.
     rounded: Callable[[Arguments], Arguments] | None = None
     body: Callable[..., Any] | None = None

@@ -32,6 +32,7 @@ class Shaped(Protocol):
 
 
 Floats = Annotated[Shaped, FLOATS]
+Matrix = Floats | QuantizedWeight
 
 Kind = Literal["tensor", "quantized", "float", "int", "bool", "str", "dtype"]
 _KINDS: dict[object, Kind] = {
@@ -64,10 +65,15 @@ class Parameter:
     nullable: bool = False
     many: bool = False  # a sequence of `kind`
     allowed: tuple[Any, ...] = ()  # a tensor's dtypes, or a plain value's choices; empty allows all
+    or_quantized: bool = False  # a tensor parameter that also takes a QuantizedWeight
 
     @property
     def holds_tensors(self) -> bool:
         return self.kind in ("tensor", "quantized")
+
+    @property
+    def takes_quantized(self) -> bool:
+        return self.kind == "quantized" or self.or_quantized
 
     def checked(self, value: Any) -> Any:
         """The value as kernels get it: `1` for a float becomes `1.0`, and a sequence a tuple."""
@@ -84,9 +90,12 @@ class Parameter:
             if self.allowed and value.dtype not in self.allowed:
                 raise bad_argument(self.name, dtype_name(value.dtype), _one_of([dtype_name(d) for d in self.allowed]))
             return value
+        if self.takes_quantized and isinstance(value, (QuantizedWeight, QuantizedSpec)):
+            return value
         plain = _plain(self.kind, value)
         if plain is None:
-            raise bad_argument(self.name, kind_of(value), _EXPECTED[self.kind])
+            expected = _EXPECTED[self.kind] + f", or {_EXPECTED['quantized']}" * self.or_quantized
+            raise bad_argument(self.name, kind_of(value), expected)
         if self.allowed and plain not in self.allowed:
             raise bad_argument(self.name, repr(plain), _one_of([repr(choice) for choice in self.allowed]))
         return plain
@@ -112,9 +121,7 @@ def _plain(kind: Kind, value: Any) -> Any:
         return value if isinstance(value, torch.SymInt) else None
     if kind == "str":
         return value if isinstance(value, str) else None
-    if kind == "dtype":
-        return value if isinstance(value, torch.dtype) else None
-    return value if kind == "quantized" and isinstance(value, (QuantizedWeight, QuantizedSpec)) else None
+    return value if kind == "dtype" and isinstance(value, torch.dtype) else None
 
 
 def parameters_of(fn: Callable[..., Any], op: str) -> tuple[Parameter, ...]:
@@ -129,12 +136,15 @@ def _parameter(declared: inspect.Parameter, op: str) -> Parameter:
     name, hint = declared.name, declared.annotation
     if name in RESERVED or declared.kind not in (declared.POSITIONAL_OR_KEYWORD, declared.KEYWORD_ONLY):
         raise ArgumentError(f"{op}: parameter '{declared}' must be a named one, and none of {', '.join(RESERVED)}")
-    nullable, many = declared.default is None, False
+    nullable, many, or_quantized = declared.default is None, False, False
     allowed: tuple[Any, ...] = ()
     if typing.get_origin(hint) in (typing.Union, UnionType):
         options = [option for option in typing.get_args(hint) if option is not NoneType]
+        if set(options) in ({Floats, QuantizedWeight}, {torch.Tensor, QuantizedWeight}):
+            or_quantized = True
+            options.remove(QuantizedWeight)
         if len(options) == 1:
-            nullable, hint = True, options[0]
+            nullable, hint = nullable or NoneType in typing.get_args(hint), options[0]
     if typing.get_origin(hint) in (list, tuple, Sequence):
         items = set(typing.get_args(hint)) - {...}
         if len(items) == 1 and items <= {torch.Tensor, int, float}:
@@ -147,8 +157,9 @@ def _parameter(declared: inspect.Parameter, op: str) -> Parameter:
         hint = type(allowed[0])
     if hint not in _KINDS:
         raise ArgumentError(
-            f"{op}: parameter '{declared}' must be annotated as Tensor, QuantizedWeight, float, int, bool, str, "
-            "torch.dtype, a Literal, or a sequence of Tensor, int or float; any of them may be optional"
+            f"{op}: parameter '{declared}' must be annotated as Tensor, QuantizedWeight, their union, float, int, "
+            "bool, str, torch.dtype, a Literal, or a sequence of Tensor, int or float; any of them may be optional"
         )
     default = tuple(declared.default) if isinstance(declared.default, list) else declared.default
-    return Parameter(name, _KINDS[hint], default, declared.kind is declared.KEYWORD_ONLY, nullable, many, allowed)
+    keyword_only = declared.kind is declared.KEYWORD_ONLY
+    return Parameter(name, _KINDS[hint], default, keyword_only, nullable, many, allowed, or_quantized)

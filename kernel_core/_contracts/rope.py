@@ -12,7 +12,7 @@ from .parameters import Floats
 from .tolerance import ROUNDING, arithmetic_step
 
 
-def _tables(t: Inputs, *shape: int, dtype: torch.dtype | None = None) -> Arguments:
+def tables(t: Inputs, *shape: int, dtype: torch.dtype | None = None) -> Arguments:
     angles = t(*shape, scale=3, dtype=torch.float64)
     return dict(cos=angles.cos().to(dtype or t.dtype), sin=angles.sin().to(dtype or t.dtype))
 
@@ -27,23 +27,23 @@ def _rotation_slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor | 
     tolerance=ROUNDING,
     slack=_rotation_slack,
     samples={
-        "SmolLM2-135M decode": lambda t: dict(x=t(1, 9, 1, 64), **_tables(t, 1, 32)),
-        "Llama-3-8B prefill": lambda t: dict(x=t(1, 29, 32, 128).transpose(1, 2), **_tables(t, 29, 64)),
-        "other positions per sample": lambda t: dict(x=t(3, 4, 5, 64), **_tables(t, 3, 1, 5, 32)),
-        "heads after positions": lambda t: dict(x=t(2, 5, 4, 64), **_tables(t, 5, 1, 32)),
-        "32 of 128 features": lambda t: dict(x=t(2, 4, 5, 128), **_tables(t, 5, 16)),
-        "GPT-J interleaved": lambda t: dict(x=t(1, 4, 5, 256), **_tables(t, 5, 32), interleaved=True),
-        "tables of another dtype": lambda t: dict(x=t(2, 4, 5, 64), **_tables(t, 5, 32, dtype=t.other)),
-        "slice of a fused QKV": lambda t: dict(x=t(2, 5, 3, 4, 40)[:, :, 1].transpose(1, 2), **_tables(t, 5, 20)),
+        "SmolLM2-135M decode": lambda t: dict(x=t(1, 9, 1, 64), **tables(t, 1, 32)),
+        "Llama-3-8B prefill": lambda t: dict(x=t(1, 29, 32, 128).transpose(1, 2), **tables(t, 29, 64)),
+        "other positions per sample": lambda t: dict(x=t(3, 4, 5, 64), **tables(t, 3, 1, 5, 32)),
+        "heads after positions": lambda t: dict(x=t(2, 5, 4, 64), **tables(t, 5, 1, 32)),
+        "32 of 128 features": lambda t: dict(x=t(2, 4, 5, 128), **tables(t, 5, 16)),
+        "GPT-J interleaved": lambda t: dict(x=t(1, 4, 5, 256), **tables(t, 5, 32), interleaved=True),
+        "tables of another dtype": lambda t: dict(x=t(2, 4, 5, 64), **tables(t, 5, 32, dtype=t.other)),
+        "slice of a fused QKV": lambda t: dict(x=t(2, 5, 3, 4, 40)[:, :, 1].transpose(1, 2), **tables(t, 5, 20)),
         "every other column": lambda t: dict(x=t(5, 80)[:, ::2], cos=t(5, 40)[:, ::2], sin=t(20, 5).T),
-        "one dimension": lambda t: dict(x=t(10), **_tables(t, 5)),
-        "odd width": lambda t: dict(x=t(5, 11), **_tables(t, 5, 5)),
-        "nothing rotates": lambda t: dict(x=t(5, 8), **_tables(t, 5, 0)),
-        "zero rows": lambda t: dict(x=t(2, 4, 0, 64), **_tables(t, 0, 32)),
-        "large values": lambda t: dict(x=t(5, 64, scale=4000), **_tables(t, 5, 32)),
-        "NaN": lambda t: dict(x=having(t(3, 40), nan, (0, 1), (2, 39)), **_tables(t, 3, 16)),
-        **sized("pairs", lambda t, n: dict(x=t(2, 3, 2 * n), **_tables(t, 3, n))),
-        **sized("interleaved pairs", lambda t, n: dict(x=t(3, 2 * n + 1), **_tables(t, 3, n), interleaved=True)),
+        "one dimension": lambda t: dict(x=t(10), **tables(t, 5)),
+        "odd width": lambda t: dict(x=t(5, 11), **tables(t, 5, 5)),
+        "nothing rotates": lambda t: dict(x=t(5, 8), **tables(t, 5, 0)),
+        "zero rows": lambda t: dict(x=t(2, 4, 0, 64), **tables(t, 0, 32)),
+        "large values": lambda t: dict(x=t(5, 64, scale=4000), **tables(t, 5, 32)),
+        "NaN": lambda t: dict(x=having(t(3, 40), nan, (0, 1), (2, 39)), **tables(t, 3, 16)),
+        **sized("pairs", lambda t, n: dict(x=t(2, 3, 2 * n), **tables(t, 3, n))),
+        **sized("interleaved pairs", lambda t, n: dict(x=t(3, 2 * n + 1), **tables(t, 3, n), interleaved=True)),
     },
 )
 def rope(x: Floats, cos: Floats, sin: Floats, *, interleaved: bool = False) -> list[Output]:

@@ -14,6 +14,8 @@ from .._selection.ranking import reference_kernel
 from .._specs import dtype_name
 from ._tensors import overlap, tensors
 
+_DRAWS = 3
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -71,12 +73,32 @@ def expected_outputs(op: Op, arguments: Arguments, *, written: bool = False) -> 
             dtypes = [each.dtype for each in as_outputs(reference(**copied(arguments)))]
         wide = copied(op.rounded(arguments) if op.rounded else arguments, widen=True)
         slacks = [op.slack(wide, dtype) if op.slack else 0.0 for dtype in dtypes]
-        outputs = as_outputs(reference(**wide))
-    expected = [expectation(op, *each) for each in zip(outputs, dtypes, slacks, strict=True)]
-    for (name, before), (_, after) in zip(tensors(arguments), tensors(wide), strict=True):
-        if written and name in op.mutates:
-            expected.append(expectation(op, after, before.dtype))
-    return expected
+        results = as_outputs(reference(**wide)) + _written(op, wide)
+        dtypes += [each.dtype for each in _written(op, arguments)]
+        slacks += [0.0] * (len(results) - len(slacks))
+        if op.jittered:
+            slacks = _jitter_slacks(op, arguments, results, dtypes[0])
+    expected = [expectation(op, *each) for each in zip(results, dtypes, slacks, strict=True)]
+    return expected if written else expected[: len(expected) - len(_written(op, arguments))]
+
+
+def _written(op: Op, arguments: Arguments) -> list[torch.Tensor]:
+    return [tensor for name, tensor in tensors(arguments) if name in op.mutates]
+
+
+def _jitter_slacks(
+    op: Op, arguments: Arguments, results: list[torch.Tensor], dtype: torch.dtype
+) -> list[torch.Tensor | float]:
+    """Six deviations of what rounding does to each element, or to its row where a few draws happened to miss it."""
+    assert op.jittered is not None
+    reference, generator = reference_kernel(op).kernel.fn, torch.Generator().manual_seed(0)
+    variances = [torch.zeros_like(each) for each in results]
+    for _ in range(_DRAWS):
+        moved = op.jittered(copied(arguments, widen=True), dtype, generator)
+        others = as_outputs(reference(**moved)) + _written(op, moved)
+        for variance, result, other in zip(variances, results, others, strict=True):
+            variance += (other - result).square() / _DRAWS
+    return [6 * torch.maximum(each, each.mean(-1, keepdim=True)).sqrt() for each in variances]
 
 
 def returns_a_view(op: Op, arguments: Arguments) -> bool:

@@ -85,6 +85,7 @@ def test_no_copy_is_made_in_either_direction(name, tmp_path):
 def test_every_op_takes_arrays_and_answers_in_kind(op, convert):
     _, given = next(samples(op))
     arrays = {name: convert(v.numpy()) if isinstance(v, torch.Tensor) else v for name, v in given.items()}
+    arrays |= {name: given[name].numpy().copy() for name in ("keys", "values") if name in given}  # JAX's are immutable
     result = getattr(kc.ops, op)(**arrays)
     results = result if isinstance(result, tuple) else (result,)
     assert all(type(each) is type(convert(BASE)) for each in results)

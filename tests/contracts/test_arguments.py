@@ -20,6 +20,16 @@ GOOD = {
     "cross_entropy": dict(logits=X, target=torch.arange(2)),
     "quantized_matmul": dict(a=X, b=I8),
     "quantized_linear": dict(x=X, weight=kc.quantize(X)),
+    "attention_block": dict(
+        x=Q[:, 0],
+        norm_weight=ones(8),
+        **{f"{name}_weight": ones(8, 8) for name in "qkvo"},
+        cos=ones(1, 3, 4),
+        sin=ones(1, 3, 4),
+        keys=ones(1, 1, 5, 8),
+        values=ones(1, 1, 5, 8),
+    ),
+    "mlp_block": dict(x=X, norm_weight=ones(8), gate_weight=X, up_weight=kc.quantize(X), down_weight=X.T),
 }
 BAD = {
     "rms_norm": dict(x=[ones(())], weight=[ones(7), ones(1, 8)], eps=[-1, float("nan"), "1", True, 10**400]),
@@ -42,6 +52,23 @@ BAD = {
     ),
     "quantized_matmul": dict(a=[ones(8), X.byte()], b=[I8.float(), I8[:7]], a_scale=[ones(2), 0.5], b_zero=[ones(3)]),
     "quantized_linear": dict(weight=[X, kc.quantize(X.T)], bias=[ones(3)]),
+    "attention_block": dict(
+        x=[X],
+        norm_weight=[ones(7)],
+        q_weight=[ones(12, 8), ones(0, 8), ones(8, 7), ones(8), I8],
+        k_weight=[kc.quantize(X)],
+        o_weight=[X],
+        cos=[ones(3, 4), ones(2, 3, 4), ones(1, 2, 4), ones(1, 3, 5)],
+        sin=[ones(1, 3, 2)],
+        keys=[ones(1, 1, 2, 8), ones(2, 1, 5, 8), ones(1, 0, 5, 8), ones(1, 1, 5, 8).half()],
+        values=[ones(1, 1, 4, 8)],
+        mask=[ones(3, 4)],
+        v_bias=[ones(7)],
+        k_norm=[ones(4)],
+        eps=[-1],
+        window=[0],
+    ),
+    "mlp_block": dict(gate_weight=[ones(8), X.T], up_weight=[X.T], down_weight=[X], eps=[-1], activation=["relu"]),
 }
 
 

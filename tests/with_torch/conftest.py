@@ -23,6 +23,21 @@ def _small_call(op, dtype):
         "cross_entropy": dict(logits=t(8, 3).T, target=torch.tensor([1, -100, 7])),
         "quantized_matmul": dict(a=t(8, 3).T, b=int8, b_scale=t(1, 5)),
         "quantized_linear": dict(x=t(8, 3).T, weight=kc.quantize(t(5, 8), bits=4), bias=t(5)),
+        "attention_block": dict(
+            x=t(1, 8, 3).mT,
+            norm_weight=t(8),
+            q_weight=t(8, 8) / 3,
+            k_weight=t(4, 8) / 3,
+            v_weight=kc.quantize(t(4, 8) / 3),
+            o_weight=t(8, 8) / 3,
+            cos=t(1, 3, 2),
+            sin=t(1, 3, 2),
+            keys=t(1, 1, 5, 4),
+            values=t(1, 1, 5, 4),
+        ),
+        "mlp_block": dict(
+            x=t(8, 3).T, norm_weight=t(8), gate_weight=t(5, 8), up_weight=kc.quantize(t(5, 8)), down_weight=t(8, 5) / 9
+        ),
     }[op]
 
 
@@ -38,10 +53,15 @@ def small_call(op):
     def make(dtype=torch.float32, requires_grad=False):
         arguments = _small_call(op, dtype)
         names = [name for name, v in arguments.items() if isinstance(v, torch.Tensor) and v.is_floating_point()]
+        caches = [name for name in ("keys", "values") if name in names]
+        names = [name for name in names if name not in caches]
         call = getattr(kc.ops, op)
 
         def fn(*tensors):
-            result = call(**{**arguments, **dict(zip(names, tensors, strict=False))})
+            given = {**arguments, **dict(zip(names, tensors, strict=False))}
+            # A cache is written to, so each call gets its own, made from x to be of the same kind under a transform.
+            given |= {name: given[name].to(given["x"].dtype) + 0 * given["x"].sum() for name in caches}
+            result = call(**given)
             return result[0] + result[1] if isinstance(result, tuple) else result
 
         return fn, tuple(arguments[name].requires_grad_(requires_grad) for name in names), arguments

@@ -91,7 +91,7 @@ def test_autocast_gives_torchs_dtypes(op, small_call, first, requires_grad):
     for lower in (torch.bfloat16, torch.float16)[: 2 if first == torch.float32 else 1]:
         with torch.autocast("cpu", lower):
             result = fn(x)
-            # rope and quantized_matmul have no torch equivalent, and are left alone.
+            # rope, quantized_matmul and the blocks have no torch equivalent, and are left alone.
             expected = TORCH[op](**{**arguments, next(iter(arguments)): x}) if op in TORCH else plain
         assert_close(result, expected, rtol=5e-2, atol=5e-2)
     if requires_grad:

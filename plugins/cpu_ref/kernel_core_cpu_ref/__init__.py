@@ -5,7 +5,7 @@ from typing import Any
 
 import kernel_core as kc
 
-from . import _attention, _matmul, _rowwise
+from . import _attention, _blocks, _matmul, _rowwise
 
 __all__: list[str] = []
 
@@ -21,6 +21,8 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "linear": _matmul.linear,
     "quantized_matmul": _matmul.quantized_matmul,
     "quantized_linear": _matmul.quantized_linear,
+    "attention_block": _blocks.attention_block,
+    "mlp_block": _blocks.mlp_block,
 }
 
 
