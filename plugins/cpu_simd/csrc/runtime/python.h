@@ -10,6 +10,7 @@
 
 #include "runtime/api.h"
 #include "runtime/dlpack.h"
+#include "runtime/targets.h"
 
 namespace kc {
 
@@ -58,13 +59,5 @@ extern Torch torch;
 void import_torch();
 
 void watch_for_forks();
-
-struct Target {
-  const char* name;
-  const char* variant;
-  const char* features;  // as torch.cpu.get_capabilities() names them, separated by spaces
-  bool runnable;
-};
-Target find_target(const std::string& name);
 
 }  // namespace kc

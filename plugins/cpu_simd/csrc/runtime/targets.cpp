@@ -1,10 +1,11 @@
-// The instruction sets that kernels are compiled for, and whether this CPU and OS can run each.
-#include "runtime/python.h"
+#include "runtime/targets.h"
 
 #include <stdexcept>
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace kc {
@@ -18,6 +19,12 @@ Target find_target(const std::string& name) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  const bool dot = true;  // every Arm Mac has it
+#elif defined(__aarch64__)
+  const bool dot = false;
 #endif
   const Target targets[] = {
       {"portable", "portable", "", true},
@@ -25,6 +32,8 @@ Target find_target(const std::string& name) {
       {"avx2", "avx2", "avx2 fma3 f16c", avx2},
       {"avx512", "avx512", "avx2 fma3 f16c avx512_f avx512_bw avx512_dq avx512_vl", avx512},
       {"avx512_vnni", "avx512", "avx2 fma3 f16c avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni", vnni},
+#elif defined(__aarch64__)
+      {"neon", "neon", "neon dot", dot},
 #endif
   };
   for (const Target& target : targets)
