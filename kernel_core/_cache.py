@@ -15,6 +15,7 @@ class Tables:
     """
 
     plans: dict[Any, Any] = field(default_factory=dict)
+    forms: dict[Any, Any] = field(default_factory=dict)
     rankings: dict[Any, Any] = field(default_factory=dict)
 
 

@@ -142,6 +142,18 @@ def spec_of(tensor: torch.Tensor, pointer: int = 0) -> TensorSpec:
     return spec
 
 
+def resized(spec: TensorSpec, tensor: torch.Tensor) -> TensorSpec:
+    """The spec of a tensor that differs from `spec` at most in its shape and strides."""
+    shape, strides = tensor.shape, tensor.stride()
+    if strides == spec.strides and shape == spec.shape:
+        return spec
+    copy = object.__new__(TensorSpec)
+    fields = copy.__dict__
+    fields.update(spec.__dict__)
+    fields["shape"], fields["strides"] = tuple(shape), strides
+    return copy
+
+
 @dataclass(frozen=True)
 class QuantizedSpec:
     """A `QuantizedWeight` without its data. `shape` is (outputs, inputs), before padding."""

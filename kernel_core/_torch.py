@@ -1,5 +1,6 @@
 """The only module that touches torch's private functions."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -43,6 +44,36 @@ def interception() -> str | None:
 # For the native key, which leaves a call to Python if any of these answers true or the dual level is set.
 UNUSUAL_STATE = (any_autocast, _dispatch_modes, function_modes, functorch_active, jit_tracing)
 DUAL_LEVEL = (vars(forward_ad), "_current_level")
+
+
+def native_access() -> tuple[int, ...]:
+    """What the native key needs to read a tensor without calling Python; `ImportError` if this torch will not say.
+
+    That is where a Python tensor holds its `TensorImpl`, where that holds its dispatch keys, the keys that mark lazy
+    values, and the addresses of three functions of torch's stable C interface. The two places are found by looking for
+    values that torch reports, so no version's layout is assumed.
+    """
+
+    def place(words: int, probes: list[tuple[int, int]]) -> int:
+        for offset in range(0, 8 * words, 8):
+            if all(ctypes.c_uint64.from_address(start + offset).value == wanted for start, wanted in probes):
+                return offset
+        raise ImportError("this torch's tensors are laid out in an unknown way")
+
+    try:
+        with without_function_modes(), torch._C._DisableTorchDispatch():
+            plain = torch.empty(1, device="cpu")
+            tensors = [plain, torch._neg_view(plain)]
+        keys = torch._C.DispatchKey
+        lazy = sum(torch._C.DispatchKeySet(key).raw_repr() for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor))
+        implementation = place(5, [(id(each), each._cdata) for each in tensors])
+        key_set = place(26, [(each._cdata, torch._C._dispatch_keys(each).raw_repr()) for each in tensors])
+        library = ctypes.CDLL(torch._C.__file__)
+        names = ("get_storage_offset", "get_storage_size", "grad_mode_is_enabled")
+        functions = [ctypes.cast(library[f"aoti_torch_{name}"], ctypes.c_void_p).value or 0 for name in names]
+    except (AttributeError, OSError, RuntimeError) as error:
+        raise ImportError(str(error)) from error
+    return implementation, key_set, lazy, *functions
 
 
 def not_plain_memory(tensor: torch.Tensor) -> str | None:

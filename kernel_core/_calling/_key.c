@@ -22,23 +22,28 @@ typedef struct ExchangeApi {
   int (*read_tensor)(void *object, DLTensor *out);
 } ExchangeApi;
 
-enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10, DL_COMPLEX = 5, MAX_ALIGNMENT = 64, MAX_WORDS = 256 };
+enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10, DL_COMPLEX = 5, MAX_ALIGNMENT = 64, MAX_WORDS = 320 };
 
 // Each value starts with its kind, and its kind gives its length, so no two calls spell one key.
 enum { NONE, BOOL, INT, FLOAT, STRING, TENSOR, QUANTIZED, SEQUENCE };
 
+// A key is the number of `words`, the words, and then the tensors' shapes and strides, which `without_sizes` cuts off.
 typedef struct {
-  int64_t words[MAX_WORDS];
-  int size;
+  int64_t words[MAX_WORDS], sizes[MAX_WORDS];
+  int size, size_count;
   int has_array;
 } Key;
 
 static PyObject *settings;  // keeps the objects below alive
-static PyObject *tensor_type, *parameter_type, *storage_type, *quantized_type, *array_type, *scope_variable;
-static PyObject *grad_enabled, *unusual, *forward_ad, *dual_level, *in_python;
-static PyObject *requires_grad, *is_neg, *storage_offset, *untyped_storage, *nbytes;
+static PyObject *tensor_type, *parameter_type, *quantized_type, *array_type, *scope_variable;
+static PyObject *unusual, *forward_ad, *dual_level, *in_python;
+static PyObject *requires_grad;
 static PyObject *quantized_fields[5];
 static int (*read_tensor)(void *, DLTensor *);
+// See native_access in _torch.py. A tensor's handle is the address of a pointer to its TensorImpl.
+static unsigned long long implementation_offset, key_set_offset, lazy_keys;
+static int32_t (*storage_offset)(void **, int64_t *), (*storage_size)(void **, int64_t *);
+static _Bool (*grad_enabled)(void);
 
 // The functions that return int give 1 on success, and 0 for a call that is not ordinary, perhaps with an error set.
 static int put(Key *key, int64_t word) {
@@ -55,30 +60,29 @@ static int64_t number(PyObject *result) {
   return value;
 }
 
-static int fits_storage(PyObject *tensor, double span, int itemsize) {
-  const int64_t offset = number(PyObject_CallOneArg(storage_offset, tensor));
-  PyObject *storage = offset < 0 ? NULL : PyObject_CallOneArg(untyped_storage, tensor);
-  if (!storage) return 0;
-  const int64_t size = number(PyObject_CallOneArg(nbytes, storage));
-  Py_DECREF(storage);
+static int fits_storage(void *implementation, double span, int itemsize) {
+  int64_t offset, size;
+  if (storage_offset(&implementation, &offset) != 0 || storage_size(&implementation, &size) != 0) return 0;
   return ((double)offset + span) * itemsize <= (double)size;  // doubles are exact to 2^53 bytes, and cannot overflow
 }
 
-static int put_tensor(Key *key, PyObject *object) {
+// The sizes of a quantized weight's tensors are `fixed`: they count among the words.
+static int put_tensor(Key *key, PyObject *object, int fixed) {
   DLTensor tensor;
   // Torch refuses sparse, nested and wrapped tensors here. Zero and functional tensors have no pointer.
   if (read_tensor(object, &tensor) != 0 || !tensor.data || (tensor.rank && !tensor.strides)) return 0;
   if (tensor.device_type != DL_CPU && tensor.device_type != DL_CUDA && tensor.device_type != DL_ROCM) return 0;
   if (tensor.type_code == DL_COMPLEX || tensor.lanes != 1 || tensor.bits % 8) return 0;  // may be lazily conjugated
-  if (key->size + 2 + 2 * tensor.rank > MAX_WORDS) return 0;
+  if (key->size + 2 + 2 * tensor.rank > MAX_WORDS || key->size_count + 2 * tensor.rank > MAX_WORDS) return 0;
 
-  int64_t *words = key->words + key->size;
-  key->size += 2 + 2 * tensor.rank;
+  int64_t *words = key->words + key->size, *sizes = fixed ? words + 2 : key->sizes + key->size_count;
+  key->size += 2;
+  *(fixed ? &key->size : &key->size_count) += 2 * tensor.rank;
   double span = 1;
   for (int d = 0; d < tensor.rank; ++d) {
     if (tensor.shape[d] == 0) return 0;
-    words[2 + 2 * d] = tensor.shape[d];
-    words[3 + 2 * d] = tensor.strides[d];
+    sizes[2 * d] = tensor.shape[d];
+    sizes[2 * d + 1] = tensor.strides[d];
     span += (double)(tensor.shape[d] - 1) * (double)tensor.strides[d];
   }
   const int64_t trainable = number(Py_TYPE(requires_grad)->tp_descr_get(requires_grad, object, tensor_type));
@@ -87,7 +91,9 @@ static int put_tensor(Key *key, PyObject *object) {
   words[0] = TENSOR | tensor.type_code << 8 | tensor.bits << 16 | (pointer & -pointer) << 24 | trainable << 32 |
              (int64_t)tensor.rank << 40;
   words[1] = tensor.device_type | (int64_t)tensor.device_index << 32;
-  return number(PyObject_CallOneArg(is_neg, object)) == 0 && fits_storage(object, span, tensor.bits / 8);
+  char *implementation = *(char **)((char *)object + implementation_offset);
+  const uint64_t dispatch_keys = *(uint64_t *)(implementation + key_set_offset);
+  return !(dispatch_keys & lazy_keys) && fits_storage(implementation, span, tensor.bits / 8);
 }
 
 static int put_string(Key *key, PyObject *string) {
@@ -101,9 +107,9 @@ static int put_string(Key *key, PyObject *string) {
   return 1;
 }
 
-static int put_value(Key *key, PyObject *value) {
+static int put_value(Key *key, PyObject *value, int fixed) {
   PyObject *type = (PyObject *)Py_TYPE(value);
-  if (type == tensor_type || type == parameter_type) return put_tensor(key, value);
+  if (type == tensor_type || type == parameter_type) return put_tensor(key, value, fixed);
   if (value == Py_None) return put(key, NONE);
   if (PyBool_Check(value)) return put(key, BOOL | (value == Py_True) << 8);
   if (PyUnicode_CheckExact(value)) return put_string(key, value);
@@ -122,7 +128,7 @@ static int put_value(Key *key, PyObject *value) {
     int ordinary = put(key, QUANTIZED);
     for (int field = 0; ordinary && field < 5; ++field) {
       PyObject *item = PyObject_GetAttr(value, quantized_fields[field]);
-      ordinary = item && put_value(key, item);
+      ordinary = item && put_value(key, item, 1);
       Py_XDECREF(item);
     }
     return ordinary;
@@ -131,7 +137,7 @@ static int put_value(Key *key, PyObject *value) {
     PyObject *items = PySequence_Tuple(value);  // reading a tensor may let another thread change a list
     int ordinary = items && put(key, SEQUENCE | PyList_Check(value) << 8 | PyTuple_GET_SIZE(items) << 16);
     for (Py_ssize_t i = 0; ordinary && i < PyTuple_GET_SIZE(items); ++i)
-      ordinary = put_value(key, PyTuple_GET_ITEM(items, i));
+      ordinary = put_value(key, PyTuple_GET_ITEM(items, i), fixed);
     Py_XDECREF(items);
     return ordinary;
   }
@@ -149,28 +155,45 @@ static int put_state(Key *key, PyObject *op) {
   put(key, (intptr_t)op);
   put(key, (intptr_t)scope);
   Py_DECREF(scope);
-  const int64_t grad = number(PyObject_CallNoArgs(grad_enabled));
-  return grad >= 0 && put(key, grad);
+  return put(key, grad_enabled());
 }
 
 static int put_call(Key *key, PyObject *op, PyObject *args, PyObject *kwargs) {
   if (!put_state(key, op)) return 0;
   key->words[key->size - 1] |= PyTuple_GET_SIZE(args) << 8;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); ++i)
-    if (!put_value(key, PyTuple_GET_ITEM(args, i))) return 0;
+    if (!put_value(key, PyTuple_GET_ITEM(args, i), 0)) return 0;
   PyObject *name, *value;
   for (Py_ssize_t position = 0; PyDict_Next(kwargs, &position, &name, &value);)
-    if (!put_string(key, name) || !put_value(key, value)) return 0;
+    if (!put_string(key, name) || !put_value(key, value, 0)) return 0;
   return 1;
+}
+
+static PyObject *as_bytes(Key *key) {
+  const Py_ssize_t head = key->size * sizeof(int64_t), tail = key->size_count * sizeof(int64_t);
+  PyObject *bytes = PyBytes_FromStringAndSize(NULL, head + tail);
+  if (!bytes) return NULL;
+  key->words[0] = key->size;
+  memcpy(PyBytes_AS_STRING(bytes), key->words, head);
+  memcpy(PyBytes_AS_STRING(bytes) + head, key->sizes, tail);
+  return bytes;
+}
+
+static PyObject *without_sizes(PyObject *module, PyObject *key) {
+  int64_t count;
+  if (!PyBytes_CheckExact(key) || PyBytes_GET_SIZE(key) < (Py_ssize_t)sizeof count) Py_RETURN_NONE;
+  memcpy(&count, PyBytes_AS_STRING(key), sizeof count);
+  if (count < 0 || count > PyBytes_GET_SIZE(key) / (Py_ssize_t)sizeof count) Py_RETURN_NONE;
+  return PyBytes_FromStringAndSize(PyBytes_AS_STRING(key), count * sizeof count);
 }
 
 static PyObject *signature(PyObject *module, PyObject *const *args, Py_ssize_t count) {
   if (!settings || count != 3 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2]))
     return PyErr_Format(PyExc_TypeError, "signature() takes an op, a tuple and a dict, after configure()");
   Key key;
-  key.size = key.has_array = 0;
-  if (put_call(&key, args[0], args[1], args[2]))
-    return PyBytes_FromStringAndSize((const char *)key.words, key.size * (Py_ssize_t)sizeof(int64_t));
+  key.size = 1;
+  key.size_count = key.has_array = 0;
+  if (put_call(&key, args[0], args[1], args[2])) return as_bytes(&key);
   if (PyErr_Occurred()) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
     PyErr_Clear();  // Python's checks will say what is wrong, in the op's words
@@ -181,20 +204,22 @@ static PyObject *signature(PyObject *module, PyObject *const *args, Py_ssize_t c
 
 static PyObject *configure(PyObject *module, PyObject *args) {
   Py_CLEAR(settings);
-  if (!PyArg_ParseTuple(args, "OOOOOO!OO!O!UO", &tensor_type, &parameter_type, &storage_type, &quantized_type,
-                        &array_type, &PyContextVar_Type, &scope_variable, &grad_enabled, &PyTuple_Type, &unusual,
-                        &PyDict_Type, &forward_ad, &dual_level, &in_python))
+  unsigned long long functions[3];
+  if (!PyArg_ParseTuple(args, "(OOOO)(KKKKKK)O!O!O!UO", &tensor_type, &parameter_type, &quantized_type, &array_type,
+                        &implementation_offset, &key_set_offset, &lazy_keys, functions, functions + 1, functions + 2,
+                        &PyContextVar_Type, &scope_variable, &PyTuple_Type, &unusual, &PyDict_Type, &forward_ad,
+                        &dual_level, &in_python))
     return NULL;
+  storage_offset = (int32_t(*)(void **, int64_t *))(uintptr_t)functions[0];
+  storage_size = (int32_t(*)(void **, int64_t *))(uintptr_t)functions[1];
+  grad_enabled = (_Bool(*)(void))(uintptr_t)functions[2];
   PyObject *capsule = PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__");
   const ExchangeApi *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule);
   while (api && api->major != 1) api = api->older;
   const int found = api && (read_tensor = api->read_tensor) &&
                     (requires_grad = PyObject_GetAttrString(tensor_type, "requires_grad")) &&
-                    Py_TYPE(requires_grad)->tp_descr_get && (is_neg = PyObject_GetAttrString(tensor_type, "is_neg")) &&
-                    (storage_offset = PyObject_GetAttrString(tensor_type, "storage_offset")) &&
-                    (untyped_storage = PyObject_GetAttrString(tensor_type, "untyped_storage")) &&
-                    (nbytes = PyObject_GetAttrString(storage_type, "nbytes"));
+                    Py_TYPE(requires_grad)->tp_descr_get;
   if (!found) {
     PyErr_Clear();
     return PyErr_Format(PyExc_ImportError, "this torch lacks version 1 of the DLPack exchange API");
@@ -209,6 +234,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"signature", (PyCFunction)(void (*)(void))signature, METH_FASTCALL, NULL},
+    {"without_sizes", without_sizes, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_key", NULL, -1, methods};

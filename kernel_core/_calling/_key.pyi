@@ -3,13 +3,9 @@ from contextvars import ContextVar
 from typing import Any
 
 def configure(
-    tensor: type,
-    parameter: type,
-    storage: type,
-    quantized: type,
-    array: type,
+    types: tuple[type, ...],
+    native_access: tuple[int, ...],
     scope: ContextVar[Any],
-    grad_enabled: Callable[[], bool],
     unusual: tuple[Callable[[], object], ...],
     forward_ad: dict[str, Any],
     dual_level: str,
@@ -17,3 +13,4 @@ def configure(
     /,
 ) -> None: ...
 def signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Hashable | None: ...
+def without_sizes(key: Hashable | None, /) -> Hashable | None: ...

@@ -19,9 +19,10 @@ from .._selection.ranking import reference_kernel
 from .arrays import Converted, shared_with_numpy
 from .compiled import Compiled
 from .fallback import announce
+from .form import Form, form_of
 from .plan import Plan, runner
 from .request import Prepared, prepare
-from .signature import signature
+from .signature import signature, without_sizes
 from .trace import active, run_traced
 
 Args = tuple[Any, ...]
@@ -84,18 +85,28 @@ def _detour(op: Op, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Cal
 
 def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashable | None) -> Plan:
     """The plan for a call that missed the cache."""
-    arguments, options = _bound(op, args, kwargs)
-    prepared = prepare(op, arguments, options.get("backend"), options.get("device_type"), vouched=key is not None)
-    if prepared.request.reference_only and torch.compiler.is_exporting():
-        return _exported(prepared, args, kwargs)
-    choice = select(prepared.request)
-    if choice.chosen is None or choice.chosen.registered is None:
+    forms, within, sizeless = _cache.tables.forms, scope.current.get(), without_sizes(key)
+    form: Form | None = forms.get(sizeless)
+    if form is not None:
+        prepared, request = form.prepared, form.request(args, kwargs)
+    else:
+        arguments, options = _bound(op, args, kwargs)
+        prepared = prepare(op, arguments, options.get("backend"), options.get("device_type"), vouched=key is not None)
+        request = prepared.request
+        if request.reference_only and torch.compiler.is_exporting():
+            return _exported(prepared, args, kwargs)
+        if sizeless is not None and (form := form_of(prepared, args, within)):
+            _cache.store(forms, sizeless, form)
+    choice = select(request)
+    registered = choice.chosen and choice.chosen.registered
+    if registered is None:
         raise no_kernel_error(choice)
     if choice.fallback:
         announce(choice.call, choice.fallback)
-    registered = choice.chosen.registered
-    run = runner(prepared, registered, args, kwargs)
-    plan = Plan(run, registered.kernel, choice.call, choice.fallback, op, scope.current.get())
+    runners = form.runners if form else {}
+    if registered not in runners:
+        runners[registered] = runner(prepared, registered, args, kwargs)
+    plan = Plan(runners[registered], registered.kernel, choice.call, choice.fallback, op, within)
     # The key holds neither pinning nor torch's default device.
     if key is not None and prepared.has_tensors and not prepared.joining:
         _cache.store(plans, key, plan)

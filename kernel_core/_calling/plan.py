@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import increment_version
 
 from .._contracts.op import Arguments
 from .._plugins.call import Call
@@ -27,6 +28,29 @@ class Plan(NamedTuple):
 
 
 def runner(
+    prepared: Prepared, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[..., Any]:
+    """A function of the caller's own arguments, good for all calls that differ from this one only in sizes."""
+    op, run = prepared.request.op, _adapted(prepared, registered, args, kwargs)
+    if not op.mutates or prepared.request.reference_only:
+        return run
+    written = [name for name in op.mutates if prepared.request.arguments[name] is not None]
+    positions = [index for index, parameter in enumerate(op.parameters[: len(args)]) if parameter.name in written]
+    keywords = [name for name in written if name in kwargs]
+
+    def marking_writes(*args: Any, **kwargs: Any) -> Any:
+        # A kernel that writes through a pointer leaves autograd unaware that a saved tensor has changed. The mark
+        # comes first, so that what the kernel itself saves for its backward pass stays valid.
+        for index in positions:
+            increment_version(args[index])
+        for name in keywords:
+            increment_version(kwargs[name])
+        return run(*args, **kwargs)
+
+    return marking_writes
+
+
+def _adapted(
     prepared: Prepared, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """The kernel's function itself where the caller's arguments suit it as they are; otherwise an adapter."""
@@ -67,8 +91,6 @@ def _with_steps(prepared: Prepared, fn: Callable[..., Any]) -> Callable[..., Any
     request = prepared.request
     op, device = request.op, request.device
     assert isinstance(device, torch.device)
-    if op.mutates and not request.reference_only:
-        fn = partial(_marking_writes, fn, op.mutates)
     if op.check_data and device.type == "cpu" and not request.reference_only:
         fn = partial(_checking, fn, op.check_data, request.arguments)
     if prepared.casts or prepared.joining:
@@ -78,15 +100,6 @@ def _with_steps(prepared: Prepared, fn: Callable[..., Any]) -> Callable[..., Any
     if not prepared.has_tensors:
         fn = partial(_within, fn, lambda: device)
     return fn
-
-
-def _marking_writes(fn: Callable[..., Any], mutates: tuple[str, ...], /, **arguments: Any) -> Any:
-    """A kernel that writes through a pointer leaves autograd unaware that a saved tensor has changed."""
-    result = fn(**arguments)
-    for name in mutates:
-        if arguments.get(name) is not None:
-            torch.autograd.graph.increment_version(arguments[name])
-    return result
 
 
 def _checking(fn: Callable[..., Any], check: Callable[[Arguments], None], rest: Arguments, /, **arguments: Any) -> Any:

@@ -103,7 +103,7 @@ def prepare(
         if parameter.holds_tensors and specs[parameter.name] is not None:
             specs[parameter.name] = survey.spec(parameter.name, specs[parameter.name])
     for name in op.mutates:
-        _check_writable(op, name, specs[name])
+        check_writable(op, name, specs[name])
     reference_only = None if vouched else survey.reference_only or _torch.interception()
 
     if assumed is None:
@@ -129,7 +129,7 @@ def prepare(
     return Prepared(request, casts, joining, bool(lower and op.autocast), bool(survey.placed))
 
 
-def _check_writable(op: Op, name: str, spec: Any) -> None:
+def check_writable(op: Op, name: str, spec: Any) -> None:
     if isinstance(spec, TensorSpec) and 0 not in spec.shape:
         for size, stride in zip(spec.shape, spec.strides, strict=True):
             if stride == 0 and size > 1:

@@ -1,6 +1,7 @@
 """A call's cache key. Two calls with one key must pass the same checks and get the same kernel."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class _Uncacheable(Exception):
     """The value is no ordinary argument, so each call with it takes the full checks."""
 
 
-def _key(value: Any) -> tuple[Any, ...]:
+def _value_key(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind in ORDINARY_TYPES:
         if value.layout != torch.strided or value.is_nested or not_plain_memory(value) or not fits_storage(value):
@@ -32,9 +33,9 @@ def _key(value: Any) -> tuple[Any, ...]:
     if kind is float:
         return kind, value or repr(value)  # 0.0 equals -0.0
     if kind is QuantizedWeight:
-        return kind, value.shape, value.bits, value.group_size, _key(value.codes), _key(value.scales)
+        return kind, value.shape, value.bits, value.group_size, _value_key(value.codes), _value_key(value.scales)
     if kind is list or kind is tuple:
-        return kind, *map(_key, value)
+        return kind, *map(_value_key, value)
     raise _Uncacheable
 
 
@@ -58,22 +59,24 @@ def python_signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             return signature(op, args, kwargs)
     values = (*args, *kwargs.values())
     try:
-        keys = [_key(value) for value in values]
+        keys = [_value_key(value) for value in values]
     except _Uncacheable:
         return None
     return op, current.get(), torch.is_grad_enabled(), any_autocast() and _autocast_key(values), *keys, *kwargs
 
 
-def _fastest_signature() -> Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None]:
-    """The native key, if the core was built with a compiler. It hands every unusual call to the Python one."""
-    try:
-        from ._key import configure, signature
-
-        types = (*ORDINARY_TYPES, torch.UntypedStorage, QuantizedWeight, np.ndarray)
-        configure(*types, current, torch.is_grad_enabled, _torch.UNUSUAL_STATE, *_torch.DUAL_LEVEL, python_signature)
-    except ImportError:
-        return python_signature
-    return signature
+def _python_without_sizes(key: Hashable | None) -> Hashable | None:
+    """Only the native key can leave its sizes out; with this one, every miss takes the full checks."""
+    return None
 
 
-signature = _fastest_signature()
+signature: Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None] = python_signature
+without_sizes: Callable[[Hashable | None], Hashable | None] = _python_without_sizes
+
+# The native key, if the core was built with a compiler. It hands every unusual call to the Python one.
+with suppress(ImportError):
+    from . import _key as _native
+
+    _types = (*ORDINARY_TYPES, QuantizedWeight, np.ndarray)
+    _native.configure(_types, _torch.native_access(), current, _torch.UNUSUAL_STATE, *_torch.DUAL_LEVEL, signature)
+    signature, without_sizes = _native.signature, _native.without_sizes

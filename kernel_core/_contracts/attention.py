@@ -58,8 +58,8 @@ _SAMPLES: Samples = {
     "NaN in a query": lambda t: dict(_qkv(t, 4, 6), q=having(t(2, 4, 4, 32), nan, (0, 1, 2, 3))),
     "NaN in a key": lambda t: dict(_qkv(t, 4, 6), k=having(t(2, 2, 6, 32), nan, (0, 1, 2, 3))),
     "NaN behind the mask": _unwritten_tail,
-    **sized("length", lambda t, n: dict(_qkv(t, n, n, 2, 1, 16), causal=True), (1, 15, 16, 17, 33, 64, 65, 129)),
-    **sized("keys", lambda t, n: _qkv(t, 1, n), (1, 7, 16, 17, 63, 65, 257)),
+    **sized("length", lambda t, n: dict(_qkv(t, n, n, 2, 1, 64), causal=True), (1, 15, 16, 17, 33, 64, 65, 129)),
+    **sized("keys", lambda t, n: _qkv(t, 1, n, dim=64), (1, 7, 16, 17, 63, 65, 257)),
     **sized("dim", lambda t, n: _qkv(t, 5, 9, dim=n), (1, 7, 17, 40, 80, 96)),
 }
 

@@ -23,6 +23,7 @@ _DENSE: Samples = {
     "SmolLM2-135M prefill": lambda t: _layer(t, 70, 1536, 576),
     "Llama-2-7B down projection": lambda t: _layer(t, 2, 11_008, 48),
     "BERT with a bias": lambda t: dict(_layer(t, 1, 384, 384), x=t(2, 9, 384), bias=t(384)),
+    "whole tiles": lambda t: _layer(t, 128, 256, 128),
     "one dimension": lambda t: dict(_layer(t, 1, 40, 9), x=t(40), bias=t(9)),
     "bias of another dtype": lambda t: dict(_layer(t, 3, 64, 20), bias=t(40, dtype=t.other)[::2]),
     "weight of another dtype": lambda t: dict(x=t(3, 64), weight=t(20, 64, dtype=t.other)),

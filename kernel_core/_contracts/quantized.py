@@ -45,6 +45,7 @@ def _slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
         "SmolLM2-135M decode": lambda t: _int8(t, 1, 576, 1536),
         "BERT prefill": lambda t: _int8(t, 70, 768, 200),
         "a linear layer's weight, transposed": lambda t: dict(_int8(t, 5, 352, 70), b=t.int8(70, 352).T),
+        "whole tiles": lambda t: _int8(t, 128, 256, 128),
         "no scales": lambda t: dict(a=t.int8(5, 70), b=t.int8(70, 9)),
         "-128 and 127": _extremes,
         "sums past 2**31": lambda t: dict(

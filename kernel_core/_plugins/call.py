@@ -7,7 +7,7 @@ from typing import Any
 from .._specs import Device, QuantizedSpec, TensorSpec
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Call(Mapping[str, Any]):
     """One call's metadata. `call[name]` is a `TensorSpec`, a `QuantizedSpec` or a plain value, defaults included."""
 
@@ -15,6 +15,10 @@ class Call(Mapping[str, Any]):
     arguments: Mapping[str, Any]
     device: Device
     needs_grad: bool = False
+
+    def __init__(self, op: str, arguments: Mapping[str, Any], device: Device, needs_grad: bool = False) -> None:
+        fields = self.__dict__  # twice as fast as a frozen dataclass's own way, and every cache miss makes one
+        fields["op"], fields["arguments"], fields["device"], fields["needs_grad"] = op, arguments, device, needs_grad
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]

@@ -73,6 +73,18 @@ def test_hooks_run_on_a_miss_only(add_backend):
     assert asked == [(3,), (4,)]
 
 
+def test_a_call_that_differs_only_in_sizes_is_checked_and_chosen_for_again(add_backend):
+    add_backend("acme", kernel("dense", contiguous=True, accepts=lambda call: call["x"].shape[0] < 3), kernel("other"))
+    weight = torch.ones(4)
+    with kc.trace() as trace:
+        for x in (torch.ones(1, 4), torch.ones(3, 4), torch.ones(2, 4), torch.ones(2, 8)[:, ::2]):
+            kc.ops.rms_norm(x, weight=weight)
+    assert [(each.name, each.calls) for each in trace.records] == [("dense", 2), ("other", 2)]
+    assert len(_cache.tables.forms) == 1
+    with pytest.raises(kc.ArgumentError, match=r"^rms_norm: argument 'weight': got shape \[4\], expected \[5\]"):
+        kc.ops.rms_norm(torch.ones(2, 5), weight=weight)
+
+
 def test_a_cached_call_does_not_excuse_an_equal_value_of_the_wrong_type():
     x = torch.ones(2, 2)
     kc.ops.softmax(x, 1)
@@ -89,6 +101,7 @@ def test_the_cache_is_bounded_and_keeps_no_tensor_alive(add_backend):
         most = max(most, len(_cache.tables.plans))
     assert 0 < most <= _cache.LIMIT
     kc.ops.rms_norm(x, weight=x, eps=1, backend="acme")
+    assert 0 < len(_cache.tables.forms) < 10
     alive = weakref.ref(x)
     del x
     assert alive() is None

@@ -55,6 +55,16 @@ def test_the_tolerance_refuses_a_mistaken_block_even_with_rounded_inputs(op, sam
             assert_matches(op, getattr(kc.ops, op)(**given | mistake, backend="cpu_ref"), **given)
 
 
+def test_a_gradient_passes_through_the_cache_that_the_same_call_wrote():
+    given = dict(samples("attention_block", torch.float64))["left padding"] | dict(mask=None)
+    x, keys, values = (given.pop(name) for name in ("x", "keys", "values"))
+
+    def block(x):
+        return kc.ops.attention_block(x, keys=keys.clone(), values=values.clone(), **given)
+
+    assert torch.autograd.gradcheck(block, x.requires_grad_(), fast_mode=True)
+
+
 def test_an_expanded_cache_is_refused():
     given = dict(samples("attention_block"))["a prompt after a cache"]
     with pytest.raises(kc.ArgumentError, match=r"'values'.*an expanded tensor"):
