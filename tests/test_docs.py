@@ -9,9 +9,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     "docs/calling.md",
     "docs/ops.md",
-    pytest.param(
-        "docs/quantization.md", marks=pytest.mark.xfail(strict=True, reason="uses names that it never defines")
-    ),
+    "docs/quantization.md",
     "docs/torch.md",
 ]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)

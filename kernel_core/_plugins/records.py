@@ -80,7 +80,8 @@ class Kernel:
     `dtypes` covers every floating tensor, or is a dict by argument. `contiguous` (True, or "last" for the last
     dimension) and `alignment` (bytes) cover every tensor. The device must have all `features`, and a `capability`
     within the inclusive range (lowest, highest), either of which may be None. `accepts` answers like the
-    `accepts_inputs` hook. `note` is shown by `explain`.
+    `accepts_inputs` hook. `note` is shown by `explain`. `samples` are further inputs for the conformance suite, in the
+    forms that `define_op` takes, for a kernel whose limits few of the op's own samples meet.
     """
 
     op: str
@@ -97,6 +98,7 @@ class Kernel:
     differentiable: bool = False
     accepts: Callable[[Call], Answer] | None = None
     note: str | None = None
+    samples: Collection[Any] | Callable[..., Any] | None = field(default=None, compare=False, repr=False)
     backend: str | None = field(default=None, init=False, compare=False)  # set on the copy that is registered
 
     def __post_init__(self) -> None:
@@ -117,6 +119,8 @@ class Kernel:
         require(self, "device_type", typed, "a torch device type such as 'cpu' or 'cuda', or None")
         require(self, "capability", _is_range(self.capability), "(lowest, highest), each (major, minor) or None")
         require(self, "accepts", self.accepts is None or callable(self.accepts), "a function of the call")
+        listed = isinstance(self.samples, list | tuple | Mapping | None)
+        require(self, "samples", listed or callable(self.samples), "a list of argument tuples, or a function")
 
     @property
     def id(self) -> str:

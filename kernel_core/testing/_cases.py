@@ -1,12 +1,13 @@
 """From an op's samples and a kernel's declared limits to the cases that the kernel is given."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
+from .._contracts.declared import declared_samples
 from .._contracts.inputs import Inputs
 from .._contracts.op import Arguments, Op
 from .._plugins.records import Kernel
@@ -52,16 +53,36 @@ class Case:
     with_gradients: bool
 
 
-def built(op: Op, name: str, dtype: torch.dtype) -> Arguments:
-    given = op.checked(op.bind((), op.samples[name](Inputs(dtype))))
+@dataclass(frozen=True)
+class Recipe:
+    """How a sample is made, and the kernels that get it."""
+
+    op: Op
+    name: str
+    make: Callable[[Inputs], Arguments]
+    kernels: Sequence[Registered]
+    declared: bool  # by a plugin, whose few samples may all be contiguous
+
+
+def recipes(op: Op, kernels: Sequence[Registered], *, quick: bool) -> list[Recipe]:
+    """The op's samples for all the kernels, then those that kernels declare for themselves."""
+    names = _quick_names(op) if quick else list(op.samples)
+    found = [Recipe(op, name, op.samples[name], kernels, op.body is not None) for name in names]
+    for given in {id(each.kernel.samples): each.kernel.samples for each in kernels}.values():
+        owners = [each for each in kernels if each.kernel.samples is given]
+        own = declared_samples(given, op.parameters)
+        found += [Recipe(op, f"its own {name}", make, owners, True) for name, make in own.items()]
+    return found
+
+
+def _built(op: Op, make: Callable[[Inputs], Arguments], dtype: torch.dtype) -> Arguments:
+    given = op.checked(op.bind((), make(Inputs(dtype))))
     return mapped(given, lambda _, tensor: tensor.detach().cpu(), packed=True)
 
 
-def sample_names(op: Op, *, quick: bool) -> list[str]:
-    """For `quick`: the small samples, and of each series of sizes the first, a middle one and the last."""
-    if not quick:
-        return list(op.samples)
-    sizes = {name: elements(built(op, name, torch.float32)) for name in op.samples}
+def _quick_names(op: Op) -> list[str]:
+    """The small samples, and of each series of sizes the first, a middle one and the last."""
+    sizes = {name: elements(_built(op, make, torch.float32)) for name, make in op.samples.items()}
     series: dict[str, list[str]] = {}
     for name, size in sizes.items():
         if size <= max(_SMALL, min(sizes.values())):
@@ -80,16 +101,17 @@ def is_case_of(case: str, sample: str, dtype: torch.dtype) -> bool:
 class Sample:
     """One sample in one dtype, which each kernel gets in the forms that its limits allow."""
 
-    def __init__(self, op: Op, name: str, dtype: torch.dtype, *, quick: bool) -> None:
-        self._op, self._dtype, self._name = op, dtype, case_name(name, dtype)
-        self._arguments = built(op, name, dtype)
+    def __init__(self, recipe: Recipe, dtype: torch.dtype, *, quick: bool) -> None:
+        self._op, self._dtype, self._name = recipe.op, dtype, case_name(recipe.name, dtype)
+        self._arguments = _built(recipe.op, recipe.make, dtype)
         self._truths: dict[object, Truth] = {}
-        # An outsider's few samples may all be contiguous; the built-in ops' have strided ones of their own.
-        self._also_spread = op.body is not None or (not quick and elements(self._arguments) <= _SMALL)
+        self._also_spread = recipe.declared or (not quick and elements(self._arguments) <= _SMALL)
 
     def cases(self, registered: Registered) -> Iterator[Case]:
+        """None if the kernel's declared dtypes rule the sample out."""
         kernel = registered.kernel
-        truth = self._truth(registered)
+        if (truth := self._truth(registered)) is None:
+            return
         fitted = mapped(truth.arguments, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
         yield Case(self._name, fitted, truth, kernel.differentiable)
         if self._also_spread and kernel.contiguous is not True:
@@ -97,10 +119,13 @@ class Sample:
             if not _shares_written_memory(self._op, truth.arguments):
                 yield Case(self._name + _SPREAD, apart, truth, kernel.differentiable and self._op.body is not None)
 
-    def _truth(self, registered: Registered) -> Truth:
+    def _truth(self, registered: Registered) -> Truth | None:
         """For the sample without the arguments that the kernel leaves out, and with weights in dtypes that it takes."""
         arguments = self._arguments | {each.name: each.default for each in registered.left_out}
-        leading = next((name for name, tensor in tensors(arguments) if tensor.is_floating_point()), None)
+        leading, first = next((each for each in tensors(arguments) if each[1].is_floating_point()), ("", None))
+        taken = _allowed_dtypes(registered.kernel, leading)
+        if first is not None and taken is not None and first.dtype not in taken:
+            return None
 
         def cast(name: str, tensor: torch.Tensor) -> torch.Tensor:
             allowed = _allowed_dtypes(registered.kernel, name)

@@ -53,7 +53,8 @@ def check(
         raise bad_argument("progress", kind_of(progress), "a function of (done, total, op)", of="check")
     features = sorted(cpu().features)
     job = Job(canonical(backend), _op_names(ops), _device_name(device), quick, case, torch.get_num_threads(), features)
-    ledger, notes = Ledger(progress), ["Only the quick cases ran."] if quick and case is None else []
+    ledger = Ledger(progress, one_case=case is not None, timeout=timeout)
+    notes = ["Only the quick cases ran."] if quick and case is None else []
 
     remaining: Job | None = job
     if isolate and _is_installed(plugin):
@@ -83,6 +84,7 @@ def check(
     if (
         case is not None
         and results
+        and not ledger.problems
         and not any(each.cases or each.declined or each.status == "skipped" for each in results)
     ):
         raise ArgumentError(f"check: no case is named {case!r}; a name looks like 'float32: width 7'")

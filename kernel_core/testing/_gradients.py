@@ -27,7 +27,7 @@ def leaves(arguments: Arguments, of: Collection[str]) -> list[tuple[str, torch.T
 
 def expected_gradients(op: Op, arguments: Arguments, of: tuple[str, ...]) -> Gradients | None:
     """None where they mean nothing: with NaN among the inputs, or results or gradients that are not finite."""
-    if any(each.isnan().any() for _, each in tensors(arguments)):
+    if any(each.isnan().any() for name, each in tensors(arguments) if name not in op.mutates):
         return None
     reference = reference_kernel(op).kernel.fn
     own, wide = copied(arguments), copied(arguments, widen=True)

@@ -16,13 +16,14 @@ class _Tally:
 
     skipped: str | None
     passed: dict[str, bool] = field(default_factory=dict)  # whether with gradients
+    saw_values: bool = False  # whether a case that it passed had no empty tensor
     declined: dict[str, str] = field(default_factory=dict)
     failed: dict[str, Failure] = field(default_factory=dict)
 
 
 class Ledger:
-    def __init__(self, progress: Progress | None) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress | None, *, one_case: bool, timeout: float | None) -> None:
+        self._progress, self._one_case, self._timeout = progress, one_case, timeout
         self._tallies: dict[tuple[str, str], _Tally] = {}
         self._without_samples: set[str] = set()
         self.problems: dict[str, None] = {}
@@ -72,9 +73,11 @@ class Ledger:
     def on_running(self, running: bool) -> None:
         self.running = running
 
-    def on_passed(self, with_gradients: bool) -> None:
+    def on_passed(self, with_gradients: bool, empty: bool) -> None:
         assert self.case is not None
-        self._tallies[self.case[:2]].passed[self.case[2]] = with_gradients
+        tally = self._tallies[self.case[:2]]
+        tally.passed[self.case[2]] = with_gradients
+        tally.saw_values |= not empty
 
     def on_declined(self, reason: str) -> None:
         assert self.case is not None
@@ -83,7 +86,8 @@ class Ledger:
     def on_failed(self, kind: str, message: str) -> None:
         assert self.case is not None
         op, kernel, name, inputs = self.case
-        call = f"assert_conforms({kernel!r}, ops=[{op!r}], device={self.device!r}, case={name!r})"
+        patience = f", timeout={self._timeout!r}" if kind == "timeout" else ""
+        call = f"assert_conforms({kernel!r}, ops=[{op!r}], device={self.device!r}, case={name!r}{patience})"
         reproduce = f"from kernel_core.testing import assert_conforms\n{call}"
         self._tallies[op, kernel].failed[name] = Failure(name, inputs, kind, message, reproduce)
 
@@ -97,12 +101,18 @@ class Ledger:
 
     def _result(self, op: str, kernel: str, tally: _Tally) -> KernelResult:
         cases, gradients = len(tally.passed | tally.failed), sum(tally.passed.values())
-        status: Status = "skipped" if tally.skipped else "failed" if tally.failed else "passed" if cases else "untested"
+        # A width of zero is a multiple of any tile, so empty cases alone say nothing about a kernel.
+        ran: Status = "passed" if tally.saw_values or (cases and self._one_case) else "untested"
+        status: Status = "skipped" if tally.skipped else "failed" if tally.failed else ran
         reason = tally.skipped
         if status == "untested" and op in self._without_samples:
             reason = "the op has no samples: give define_op some, as samples=[(x,), ...]"
+        elif status == "untested" and not (cases or tally.declined):
+            reason = "no case ran" if self.problems else "no case has a dtype that it takes"
         elif status == "untested":
             common = [reason for reason, _ in Counter(tally.declined.values()).most_common(3)]
-            reason = f"it declined every case: {'; '.join(common)}" if common else "no case ran"
+            declined = f"it declined every case{' but empty ones' * bool(cases)}: {'; '.join(common)}"
+            hint = "" if self._one_case else ". Kernel(samples=...) can give it inputs that it takes"
+            reason = declined + hint if common else "every case was empty"
         failures = tuple(tally.failed.values())
         return KernelResult(op, kernel, status, cases, gradients, len(tally.declined), reason, failures)

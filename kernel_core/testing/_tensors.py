@@ -24,13 +24,15 @@ def mapped(arguments: Arguments, change: Callable[[str, torch.Tensor], torch.Ten
 
 
 def tensors(arguments: Arguments, *, packed: bool = False) -> list[tuple[str, torch.Tensor]]:
+    """In the order in which `mapped` visits them."""
     found = []
-
-    def note(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        found.append((name, tensor))
-        return tensor
-
-    mapped(arguments, note, packed=packed)
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            found.append((name, value))
+        elif isinstance(value, (list, tuple)):
+            found += [each for item in value for each in tensors({name: item}, packed=packed)]
+        elif packed and isinstance(value, QuantizedWeight):
+            found += [(name, value.codes), (name, value.scales)]
     return found
 
 

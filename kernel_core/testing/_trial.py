@@ -1,10 +1,11 @@
 """One kernel on one case: run it through the dispatcher in guarded memory, and find the first thing that is wrong."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import combinations
-from traceback import format_exception_only
+from traceback import extract_tb, format_exception_only
 from typing import Any
 
 import torch
@@ -120,7 +121,7 @@ class Trial:
             with allocations if self._guard_allocations else nullcontext():
                 yield
         except (Exception, SystemExit) as error:
-            raise Fault("error", f"it raised {format_exception_only(error)[0].strip()}") from error
+            raise Fault("error", f"it raised {format_exception_only(error)[0].strip()}{_place(error)}") from error
         finally:
             # After an illegal access this raises for good, and ends the worker as a crash would.
             if self._roomy.device.type != "cpu":
@@ -135,7 +136,8 @@ class Trial:
 
     def _check_forms(self, run: _Run) -> None:
         for index, (output, wanted) in enumerate(zip(run.outputs, self._case.truth.outputs, strict=True)):
-            _require("form", wrong_form(output, wanted, contiguous=self._op.body is None), self._label(index))
+            contiguous = self._op.body is None and index < self._op.returns
+            _require("form", wrong_form(output, wanted, contiguous=contiguous), self._label(index))
             if output.device != self._roomy.device:
                 raise Fault("form", f"{self._label(index)} is on {output.device}, expected {self._roomy.device}")
 
@@ -174,6 +176,14 @@ class Trial:
             about = f"the gradient of '{name}'" + " (from a strided incoming gradient)" * strided
             gradient = torch.zeros_like(expected.values) if gradient is None else gradient
             _require("gradient", wrong_values(gradient, expected), about)
+
+
+def _place(error: BaseException) -> str:
+    """The innermost line that is neither the core's nor torch's."""
+    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+    frames = extract_tb(error.__traceback__)
+    theirs = [each for each in frames if not each.filename.startswith(ours)]
+    return f"\nat {theirs[-1].filename}:{theirs[-1].lineno}, in {theirs[-1].name}" if theirs else ""
 
 
 def _same(ones: list[torch.Tensor], others: list[torch.Tensor]) -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from .._calling.placement import current_device
 from .._contracts.op import OPS, Op
-from .._errors import PluginWarning
+from .._errors import NoKernelError, PluginWarning
 from .._plugins.call import shown
 from .._plugins.records import canonical
 from .._plugins.registration import Registered
@@ -23,12 +23,12 @@ from .._plugins.registry import plugins
 from .._selection import scope
 from .._selection.devices import cpu
 from .._selection.process import all_ops, amend, process_layer
-from .._selection.ranking import ranking
+from .._selection.ranking import ranking, reference_kernel
 from .._specs import spec_of
 from .._torch import without_autocast
-from ._cases import DTYPES, Case, Sample, case_name, is_case_of, sample_names
+from ._cases import DTYPES, Case, Recipe, Sample, case_name, is_case_of, recipes
 from ._memory import Placement
-from ._tensors import mapped
+from ._tensors import mapped, tensors
 from ._trial import Declined, Fault, Trial
 
 Emit = Callable[..., None]  # an event's name, then its values, which JSON can hold
@@ -54,13 +54,14 @@ def work(job: Job, emit: Emit, *, fenced: bool) -> None:
     with _default_settings():
         device = _usable_device(job, emit)
         served = _survey(job, device, emit) if device else {}
-        steps = [(op, *each) for op in served for each in _samples(job, op, emit)]
-        for index, (op, name, dtype) in list(enumerate(steps))[job.done :]:
+        steps = [step for op, kernels in served.items() for step in _steps(job, op, kernels, emit)]
+        for index, (recipe, dtype) in list(enumerate(steps))[job.done :]:
             assert device is not None
+            op, name = recipe.op, recipe.name
             emit("sample", index, len(steps), op.name, case_name(name, dtype))
-            kernels = [each for each in served[op] if (op.name, each.kernel.id) not in job.dropped]
+            kernels = [each for each in recipe.kernels if (op.name, each.kernel.id) not in job.dropped]
             try:
-                sample = Sample(op, name, dtype, quick=job.quick)
+                sample = Sample(recipe, dtype, quick=job.quick and job.case is None)
                 for registered in kernels:
                     for case in sample.cases(registered):
                         if job.case in (None, case.name):
@@ -133,15 +134,17 @@ def _survey(job: Job, device: torch.device, emit: Emit) -> dict[Op, list[Registe
     return served
 
 
-def _samples(job: Job, op: Op, emit: Emit) -> list[tuple[str, torch.dtype]]:
+def _steps(job: Job, op: Op, kernels: list[Registered], emit: Emit) -> list[tuple[Recipe, torch.dtype]]:
     try:
-        names = sample_names(op, quick=job.quick and job.case is None)
+        reference_kernel(op)
+        found = recipes(op, kernels, quick=job.quick and job.case is None)
     except Exception as error:
-        emit("problem", f"{op.name}: its samples raised {error!r}")
+        emit("problem", str(error) if isinstance(error, NoKernelError) else f"{op.name}: its samples raised {error!r}")
         return []
-    if not names:
+    if not found:
         emit("no_samples", op.name)
-    return [(name, dtype) for dtype in DTYPES for name in names if not job.case or is_case_of(job.case, name, dtype)]
+    steps = [(each, dtype) for dtype in DTYPES for each in found]
+    return [(each, dtype) for each, dtype in steps if not job.case or is_case_of(job.case, each.name, dtype)]
 
 
 def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -> None:
@@ -151,7 +154,8 @@ def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -
     trial = Trial(registered.kernel, case, placement, lambda running: emit("running", running))
     try:
         trial.forward()
-        emit("passed", case.with_gradients and trial.backward())
+        empty = any(not each.numel() for _, each in tensors(case.arguments, packed=True))
+        emit("passed", case.with_gradients and trial.backward(), empty)
     except Declined as reason:
         emit("declined", str(reason))
     except Fault as fault:
@@ -166,7 +170,8 @@ def serve(job: Job, channel: int) -> NoReturn:
         sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
         faulthandler.enable(all_threads=False)
         torch.set_num_threads(job.threads)
-        with open(channel, "w", buffering=1) as events:
+        # The descriptor stays open: the parent ends a worker whose channel closes, perhaps before it has said why.
+        with open(channel, "w", buffering=1, closefd=False) as events:
 
             def emit(*event: Any) -> None:
                 events.write(json.dumps(event) + "\n")

@@ -334,3 +334,4 @@ def test_a_hang_is_named_and_the_run_goes_on(add_backend):
     assert (hung.status, other.status) == ("failed", "passed")
     assert hung.failures[0].kind == "timeout"
     assert "no answer in 2 s" in hung.failures[0].message
+    assert "timeout=2" in hung.failures[0].reproduce
