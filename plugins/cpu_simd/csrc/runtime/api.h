@@ -56,13 +56,13 @@ class Arena {
   void* take(int64_t count, size_t itemsize);
 
  private:
-  alignas(64) char small_[2048];
+  alignas(64) char small_[8192];
   size_t used_;
   void* blocks_;
 };
 
 struct Signature;
-constexpr int kMaxParameters = 24;
+constexpr int kMaxParameters = 40;
 constexpr int kMaxOutputs = 4;
 
 // One call's arguments and outputs. Whatever is wrong becomes a Python exception that names the op and the argument.
@@ -103,12 +103,17 @@ class Call {
   _object* values_[kMaxParameters];
   _object* outputs_[kMaxOutputs];
   int output_count_;
+  size_t last_read_ = 0;
 };
 
 // Runs tasks [0, count) as one range per thread, each with scratch memory of its own. `work` is the whole job's cost,
-// in elements of a copy: small jobs stay on the calling thread and keep the GIL.
+// in elements of a copy: small jobs stay on the calling thread and keep the GIL. A task may itself run ranges only
+// with a `work` of zero.
 using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end, Arena& scratch);
 void run_ranges(int64_t count, double work, RangeFunction function, const void* context);
+
+// Whether a job that reads and writes this many bytes would push its own output out of the caches.
+bool exceeds_caches(double bytes);
 
 struct KernelDefinition {
   const char* op;

@@ -67,9 +67,14 @@ Call::~Call() {
   for (int i = 0; i < output_count_; ++i) Py_DECREF(outputs_[i]);
 }
 
+// Kernels read their parameters more or less in order, so the search starts where the last one ended.
 PyObject* Call::argument(const char* name) {
-  for (size_t i = 0; i < signature_.parameters.size(); ++i)
-    if (std::strcmp(signature_.parameters[i].name.c_str(), name) == 0) return values_[i];
+  const size_t count = signature_.parameters.size();
+  for (size_t tried = 0; tried < count; ++tried) {
+    const char* candidate = signature_.parameters[last_read_].name.c_str();
+    if (*candidate == *name && std::strcmp(candidate, name) == 0) return values_[last_read_];
+    if (++last_read_ == count) last_read_ = 0;
+  }
   throw std::logic_error(std::string("the kernel reads a parameter that it does not declare: ") + name);
 }
 

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "runtime/shortcuts.h"
+
 namespace kc {
 
 Torch torch;
@@ -18,6 +20,7 @@ struct DTypeInfo {
   const char* name;
   uint8_t type_code, bits;
   PyObject* object;
+  int32_t torch_code = -1;
 };
 
 DTypeInfo dtypes[] = {
@@ -55,6 +58,38 @@ void advise_huge_pages([[maybe_unused]] const View& output) {
 #endif
 }
 
+int64_t storage_offset(PyObject* tensor) {
+  int64_t elements;
+  if (shortcuts::storage_offset(tensor, &elements)) return elements;
+  return to_integer(PyObject_CallOneArg(torch.storage_offset, tensor));
+}
+
+int64_t storage_size(PyObject* tensor) {
+  int64_t bytes;
+  if (shortcuts::storage_size(tensor, &bytes)) return bytes;
+  const Owned storage(checked(PyObject_CallOneArg(torch.untyped_storage, tensor)));
+  return to_integer(PyObject_CallOneArg(torch.nbytes, storage.get()));
+}
+
+// Null for a large or empty output. The shortcut saves a microsecond, and logs a failure instead of raising it.
+PyObject* small_output(const DTypeInfo& info, int rank, const int64_t* shape, Arena& scratch) {
+  constexpr int64_t kMostElements = 1 << 20;
+  auto* strides = static_cast<int64_t*>(scratch.take(rank, sizeof(int64_t)));
+  int64_t numel = 1;
+  for (int d = rank - 1; d >= 0; --d) {
+    strides[d] = numel;
+    if (shape[d] < 1 || shape[d] > kMostElements || (numel *= shape[d]) > kMostElements) return nullptr;
+  }
+  return shortcuts::empty(info.torch_code, rank, shape, strides);
+}
+
+PyObject* any_output(const DTypeInfo& info, int rank, const int64_t* shape) {
+  const Owned sizes(checked(PyTuple_New(rank)));
+  for (int d = 0; d < rank; ++d) PyTuple_SET_ITEM(sizes.get(), d, checked(PyLong_FromLongLong(shape[d])));
+  PyObject* args[] = {sizes.get(), info.object, torch.cpu};
+  return checked(PyObject_Vectorcall(torch.empty, args, 1, torch.empty_keywords));
+}
+
 }  // namespace
 
 void import_torch() {
@@ -77,7 +112,11 @@ void import_torch() {
       Py_BuildValue("(NN)", PyUnicode_InternFromString("dtype"), PyUnicode_InternFromString("device")));
   torch.cpu = checked(PyObject_CallMethod(module.get(), "device", "s", "cpu"));
   torch.get_num_threads = attribute(module.get(), "get_num_threads");
-  for (auto& info : dtypes) info.object = attribute(module.get(), info.name);
+  shortcuts::find();
+  for (auto& info : dtypes) {
+    info.object = attribute(module.get(), info.name);
+    info.torch_code = shortcuts::dtype_code(info.name);
+  }
 }
 
 View Call::read(PyObject* object, const char* name, DTypes allowed) {
@@ -114,8 +153,7 @@ View Call::read(PyObject* object, const char* name, DTypes allowed) {
 // A storage can be shrunk or freed under its tensors, which keep their shapes and offsets.
 void Call::require_storage(PyObject* object, const View& view) {
   int64_t start, end;
-  bool overflow =
-      __builtin_mul_overflow(to_integer(PyObject_CallOneArg(torch.storage_offset, object)), view.itemsize, &start);
+  bool overflow = __builtin_mul_overflow(storage_offset(object), view.itemsize, &start);
   overflow |= __builtin_add_overflow(start, view.itemsize, &end);
   for (int d = 0; d < view.rank; ++d) {
     int64_t span;
@@ -123,8 +161,7 @@ void Call::require_storage(PyObject* object, const View& view) {
     overflow |= __builtin_add_overflow(end, span, &end);
   }
   if (!view.data || reinterpret_cast<intptr_t>(view.data) == start) fail("%s has no storage to read", view.name);
-  const Owned storage(checked(PyObject_CallOneArg(torch.untyped_storage, object)));
-  const int64_t size = to_integer(PyObject_CallOneArg(torch.nbytes, storage.get()));
+  const int64_t size = storage_size(object);
   if (overflow || end > size)
     fail("%s reaches beyond its storage of %lld bytes", view.name, static_cast<long long>(size));
 }
@@ -143,16 +180,9 @@ View Call::optional_tensor(const char* name, DTypes allowed) { return is_none(na
 
 View Call::output(DType dtype, int rank, const int64_t* shape) {
   if (output_count_ == kMaxOutputs) throw std::logic_error("a kernel exceeds kMaxOutputs");
-  const Owned sizes(checked(PyTuple_New(rank)));
-  for (int d = 0; d < rank; ++d) PyTuple_SET_ITEM(sizes.get(), d, checked(PyLong_FromLongLong(shape[d])));
   const auto* info = std::find_if(std::begin(dtypes), std::end(dtypes), [&](auto& i) { return i.dtype == dtype; });
-  // torch.empty(2, 3) is parsed faster than torch.empty((2, 3)).
-  const int positional = std::max(rank, 1);
-  auto** args = static_cast<PyObject**>(scratch.take(positional + 2, sizeof(PyObject*)));
-  for (int d = 0; d < positional; ++d) args[d] = rank ? PyTuple_GET_ITEM(sizes.get(), d) : sizes.get();
-  args[positional] = info->object;
-  args[positional + 1] = torch.cpu;
-  PyObject* object = checked(PyObject_Vectorcall(torch.empty, args, positional, torch.empty_keywords));
+  PyObject* object = small_output(*info, rank, shape, scratch);
+  if (!object) object = any_output(*info, rank, shape);
   outputs_[output_count_++] = object;
 
   // A torch mode can make torch.empty return anything.
