@@ -14,6 +14,7 @@ from ._errors import (
     KernelUnavailable,
     NoKernelError,
     PluginWarning,
+    ProfileWarning,
     UnknownOpError,
 )
 from ._plugins.call import Call
@@ -30,7 +31,8 @@ __version__ = "0.1.0"
 __all__ = [
     "PLUGIN_API_VERSION", "ArgumentError", "Backend", "BackendError", "BackendInfo", "Call", "Candidate", "Device",
     "Explanation", "FallbackWarning", "Kernel", "KernelCoreError", "KernelUnavailable", "Module", "NoKernelError",
-    "Op", "PluginWarning", "QuantizedSpec", "QuantizedWeight", "TensorSpec", "Trace", "TraceRecord", "UnknownOpError",
+    "Op", "PluginWarning", "ProfileWarning", "QuantizedSpec", "QuantizedWeight", "TensorSpec", "Trace", "TraceRecord",
+    "UnknownOpError",
     "backends", "configure", "define_op", "explain", "get_kernel", "has_kernel", "hookimpl", "ops", "quantize",
     "register", "trace", "unregister", "use",
 ]  # fmt: skip

@@ -1,7 +1,13 @@
 """Every error and warning that the dispatcher raises."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
+from types import FrameType
+
+_PACKAGE = str(Path(__file__).parent / "_")
 
 
 class KernelCoreError(Exception):
@@ -34,6 +40,19 @@ class PluginWarning(UserWarning):
 
 class FallbackWarning(UserWarning):
     """The reference ran on an accelerator because no optimized kernel could."""
+
+
+class ProfileWarning(UserWarning):
+    """A profile no longer fits this machine, or could not be made as it was asked for."""
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Warn at the first line outside this package."""
+    frame: FrameType | None = sys._getframe()
+    depth = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, category, stacklevel=depth)
 
 
 def bad_argument(name: str, came: object, expected: object, *, of: str | None = None) -> ArgumentError:

@@ -1,17 +1,12 @@
 """Telling the user of a fallback, once for each op and reason."""
 
 import logging
-import sys
-import warnings
-from pathlib import Path
-from types import FrameType
 
 from .. import _cache
-from .._errors import FallbackWarning
+from .._errors import FallbackWarning, warn_caller
 from .._plugins.call import Call
 
 _log = logging.getLogger("kernel_core")
-_PACKAGE = f"{Path(__file__).parents[1] / '_'}"
 _told: dict[tuple[str, str, str], bool] = {}
 
 
@@ -24,13 +19,5 @@ def announce(call: Call, reason: str) -> None:
     if on_cpu:
         _log.info(message)
     else:
-        warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
+        warn_caller(message, FallbackWarning)
     _cache.store(_told, key, True)  # not reached if the warning is an error, which then comes on every call
-
-
-def _depth_of_caller() -> int:
-    frame: FrameType | None = sys._getframe(1)
-    depth = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, depth = frame.f_back, depth + 1
-    return depth

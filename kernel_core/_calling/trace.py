@@ -1,11 +1,15 @@
 """A record of which kernels ran."""
 
+import os
 import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
+from .. import _cache
+from .._selection.profiles.reading import checked_path
 from .plan import Plan
+from .sightings import Sightings, is_pinnable
 
 active: ContextVar[tuple["Trace", ...]] = ContextVar("kernel_core.traces", default=())
 
@@ -26,6 +30,8 @@ class Trace:
 
     def __init__(self) -> None:
         self._calls: dict[tuple[str, str, str, str | None], int] = {}
+        self._sightings = Sightings()
+        self._plans: dict[int, Plan] = {}  # those already sighted, held so that their ids stay their own
         self._open = False
         self._lock = threading.Lock()  # asyncio.to_thread carries a trace into other threads
 
@@ -44,6 +50,23 @@ class Trace:
         """In the order of their first calls."""
         return [TraceRecord(op, b, name, calls, why) for (op, b, name, why), calls in self._calls.copy().items()]
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a profile that pins the kernels that ran, for `use(profile=path)`."""
+        with self._lock:
+            self._sightings.save(checked_path(path, "path", "Trace.save"))
+
+    def _before(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a subclass that needs the arguments before the kernel writes to them."""
+
+    def _after(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        key = (plan.call.op, str(plan.kernel.backend), str(plan.kernel.name), plan.fallback)
+        with self._lock:
+            self._calls[key] = self._calls.get(key, 0) + 1
+            if id(plan) not in self._plans:
+                _cache.store(self._plans, id(plan), plan)
+                if is_pinnable(plan, args, kwargs):
+                    self._sightings.add(plan)
+
     def __str__(self) -> str:
         rows = [(each.op, f"{each.backend}/{each.name}", str(each.calls), each.fallback) for each in self.records]
         if not rows:
@@ -61,10 +84,11 @@ def trace() -> Trace:
 
 
 def run_traced(traces: tuple[Trace, ...], plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = plan.run(*args, **kwargs)
-    key = (plan.call.op, str(plan.kernel.backend), str(plan.kernel.name), plan.fallback)
     for each in traces:
         if each._open:
-            with each._lock:
-                each._calls[key] = each._calls.get(key, 0) + 1
+            each._before(plan, args, kwargs)
+    result = plan.run(*args, **kwargs)
+    for each in traces:
+        if each._open:
+            each._after(plan, args, kwargs)
     return result

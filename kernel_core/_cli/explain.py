@@ -10,7 +10,7 @@ from .._calling.queries import explain
 from .._contracts.parameters import REQUIRED
 from .._errors import ArgumentError
 from .._plugins.registry import plugins
-from .._selection.explanation import Candidate, Explanation
+from .._selection.explanation import Candidate, Explanation, verdict_on_chosen
 from .._selection.process import find_op
 from .._selection.ranking import INSTALL_HINT
 from . import terminal
@@ -41,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
     else:
         terminal.print_prose(Text(str(why.call), "bold"))
         terminal.print_table(None, [_row(why, each) for each in why.candidates])
+        if why.misfit:
+            terminal.print_prose(Text(why.misfit, "yellow"), indent=3)
         if why.chosen is None:
             hint = "" if "cpu_ref" in plugins() else f" {INSTALL_HINT}"
             terminal.print_prose(Text(f"No kernel accepts this call.{hint}", "red"))
@@ -53,5 +55,5 @@ def _row(why: Explanation, candidate: Candidate) -> list[terminal.Cell]:
     note = f" ({candidate.note})" if candidate.note else ""
     if candidate is not why.chosen:
         return [f"   {candidate.id}", f"accepts, but ranks lower{note}"]
-    verdict, style = ("chosen, as a fallback", "yellow") if why.fallback else ("chosen", "green")
+    verdict, style = verdict_on_chosen(why), "yellow" if why.fallback else "green"
     return [Text(f"-> {candidate.id}", f"bold {style}"), Text(verdict + note, style)]

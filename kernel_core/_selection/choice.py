@@ -12,10 +12,9 @@ from .._errors import KernelUnavailable, kind_of
 from .._plugins.call import Call, tensor_specs
 from .._plugins.records import Kernel
 from .._specs import Device, TensorSpec
+from .contenders import Contender, Verdict
 from .limits import input_limit
-from .ranking import Contender, ranking
-
-Verdict = tuple[Contender, str | None]  # None: it accepts
+from .ranking import ranking
 
 # Kernels that raised KernelUnavailable, with the reason for each call signature.
 _set_aside: dict[Kernel, dict[str, str]] = {}
@@ -36,6 +35,8 @@ class Choice(NamedTuple):
     chosen: Contender | None
     verdicts: list[Verdict]
     fallback: str | None
+    profile: str | None  # its path, if it decided
+    misfit: str | None  # why the profile's choice could not be kept
 
 
 def select(request: Request, *, ask_all: bool = False) -> Choice:
@@ -43,7 +44,10 @@ def select(request: Request, *, ask_all: bool = False) -> Choice:
     ranked = ranking(request.op, request.device, request.named)
     call = Call(request.op.name, request.arguments, ranked.device, request.needs_grad)
     tensors = tensor_specs(call)
-    chosen, fallback = None, None
+    steering = ranked.guide.steering(call, request.reference_only) if ranked.guide else None
+    if steering:
+        ranked = steering.ranking
+    chosen = fallback = profile = misfit = None
     verdicts: list[Verdict] = []
     for contender in ranked.contenders:
         reason = contender.out or _declines(contender, call, tensors, request.reference_only)
@@ -58,7 +62,9 @@ def select(request: Request, *, ask_all: bool = False) -> Choice:
         verdicts.append((contender, reason))
         if chosen and not ask_all:
             break
-    return Choice(call, chosen, verdicts, fallback if chosen and chosen.reference else None)
+    if steering:
+        chosen, verdicts, profile, misfit = steering.review(call, chosen, verdicts, quiet=ask_all)
+    return Choice(call, chosen, verdicts, fallback if chosen and chosen.reference else None, profile, misfit)
 
 
 def set_aside(kernel: Kernel, call: Call, error: KernelUnavailable) -> None:

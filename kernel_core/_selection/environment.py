@@ -6,13 +6,21 @@ import re
 from .._errors import ArgumentError
 from .._plugins.records import canonical
 from .policy import Layer, Rules
+from .profiles.reading import read_profile
 
 PREFIX = "KERNEL_CORE_"
 _TRUE, _FALSE = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 
 
 def read_environment() -> Layer:
-    return Layer(prefer=_rules("PREFER"), disable=_rules("DISABLE"), only=_rules("ONLY"), strict=_flag("STRICT"))
+    path = os.path.expanduser(_text("PROFILE"))
+    return Layer(
+        prefer=_rules("PREFER"),
+        disable=_rules("DISABLE"),
+        only=_rules("ONLY"),
+        strict=_flag("STRICT"),
+        profile=read_profile(path, f"{PREFIX}PROFILE") if path else None,
+    )
 
 
 def _text(variable: str) -> str:

@@ -29,12 +29,17 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`candidates` are in ranked order. `fallback` is the reason, if the chosen kernel is a fallback."""
+    """`candidates` are in ranked order. `fallback` is the reason, if the chosen kernel is a fallback.
+
+    `profile` is the path of the profile that decided, if one did. `misfit` is why a profile's choice could not be kept.
+    """
 
     call: Call
     chosen: Candidate | None
     candidates: tuple[Candidate, ...]
     fallback: str | None
+    profile: str | None = None
+    misfit: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The same, as JSON's types."""
@@ -46,6 +51,8 @@ class Explanation:
             "needs_grad": self.call.needs_grad,
             "chosen": asdict(self.chosen) if self.chosen else None,
             "fallback": self.fallback,
+            "profile": self.profile,
+            "misfit": self.misfit,
             "candidates": [asdict(each) for each in self.candidates],
         }
 
@@ -54,12 +61,20 @@ class Explanation:
         lines = [str(self.call)]
         for each in self.candidates:
             if each is self.chosen:
-                mark, verdict = "->", "chosen, as a fallback" if self.fallback else "chosen"
+                mark, verdict = "->", verdict_on_chosen(self)
             else:
                 mark, verdict = "  ", each.reason or "accepts, but ranks lower"
             note = f" ({each.note})" if each.note and not each.reason else ""
             lines.append(f"{mark} {each.id:{width}}  {verdict}{note}")
-        return "\n".join(lines if self.candidates else [*lines, "   no backend has a kernel for it"])
+        if not self.candidates:
+            lines.append("   no backend has a kernel for it")
+        return "\n".join([*lines, f"   {self.misfit}"] if self.misfit else lines)
+
+
+def verdict_on_chosen(why: Explanation) -> str:
+    return (
+        "chosen, as a fallback" if why.fallback else f"chosen by the profile {why.profile}" if why.profile else "chosen"
+    )
 
 
 def _plain(value: object) -> Any:
@@ -82,7 +97,7 @@ def explanation_of(choice: Choice) -> Explanation:
         candidates.append(Candidate(contender.backend, name, reason, note))
         if contender is choice.chosen:
             chosen = candidates[-1]
-    return Explanation(choice.call, chosen, tuple(candidates), choice.fallback)
+    return Explanation(choice.call, chosen, tuple(candidates), choice.fallback, choice.profile, choice.misfit)
 
 
 def no_kernel_error(choice: Choice) -> NoKernelError:

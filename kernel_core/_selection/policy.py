@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .._contracts.op import Op
 from .._plugins.records import CPU, Kernel
 from .._plugins.registration import Registered
+from .profiles.records import Profile
 
 # (op, names) pairs; an op of None stands for every op.
 Rules = tuple[tuple[str | None, tuple[str, ...]], ...]
@@ -20,6 +22,7 @@ class Layer:
     disable: Rules | None = None
     only: Rules | None = None
     strict: bool | None = None
+    profile: Profile | Literal[False] | None = None
     registered: tuple[Registered, ...] = field(default=(), compare=False)
 
 
@@ -32,6 +35,7 @@ class Policy:
     disable: frozenset[str]
     only: frozenset[str] | None
     strict: bool
+    profile: Profile | None
 
     def shuts_out(self, names: frozenset[str]) -> str | None:
         """Why a kernel that answers to these names may not run."""
@@ -52,7 +56,7 @@ def _names(rules: Rules | None, op: str | None) -> tuple[str, ...]:
 
 
 def policy_for(op: str | None, layers: Sequence[Layer]) -> Policy:
-    """Merge layers, innermost first. Preferences and disabled names add up; the innermost `only` and `strict` hold."""
+    """Merge layers, innermost first. Preferences and disabled names add up; of the rest, the innermost holds."""
     only = None
     for layer in layers:
         ruled = {rule_op for rule_op, _ in layer.only or ()}
@@ -65,6 +69,7 @@ def policy_for(op: str | None, layers: Sequence[Layer]) -> Policy:
         disable=frozenset(name for layer in layers for name in _names(layer.disable, op) + _names(layer.disable, None)),
         only=only,
         strict=next((layer.strict for layer in layers if layer.strict is not None), False),
+        profile=next((layer.profile or None for layer in layers if layer.profile is not None), None),
     )
 
 

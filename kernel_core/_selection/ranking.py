@@ -1,7 +1,7 @@
 """The candidates for an op on a device, in order. Nothing here depends on a call's shapes or dtypes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -10,47 +10,20 @@ from .. import _cache
 from .._contracts.op import Op
 from .._errors import NoKernelError
 from .._plugins.plugin import Plugin
-from .._plugins.records import CPU, REFERENCE, SCOPE, Answer, Backend, Kernel, canonical
+from .._plugins.records import CPU, REFERENCE, SCOPE, Backend, Kernel, canonical
 from .._plugins.registration import Registered, register_kernels
 from .._plugins.registry import plugins
 from .._specs import Device
 from . import scope
+from .contenders import Contender, Ranking
 from .devices import plain_description
 from .limits import hardware_limit
 from .named import check_backends
 from .policy import Policy, policy_for
 from .process import enabled_plugins, process_layer
+from .profiles.steering import Guide
 
 INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."
-
-
-@dataclass(frozen=True)
-class Contender:
-    """A kernel in the running, or a kernel or whole backend that is `out` whatever the inputs."""
-
-    backend: str
-    registered: Registered | None
-    device: Device
-    out: str | None = None
-    # If it does not run and the reference does, that is a fallback.
-    expected: bool = False
-    reference: bool = False
-    hook: Callable[..., Answer] | None = None
-    names: frozenset[str] = frozenset()
-    depth: int = 1 << 30  # of its scope, from the innermost
-    priority: tuple[int, int] = (0, 0)  # the backend's, then the kernel's
-
-    @property
-    def id(self) -> str:
-        return self.registered.kernel.id if self.registered else self.backend
-
-
-@dataclass(frozen=True)
-class Ranking:
-    contenders: tuple[Contender, ...]
-    device: Device
-    strict: bool
-    asked_for: frozenset[str]  # names under which the reference, should it run, was wanted
 
 
 def ranking(op: Op, device: torch.device | Device, named: tuple[str, ...] | None) -> Ranking:
@@ -95,11 +68,13 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
 
     if named is not None:
         contenders = [each for each in contenders if each.names.intersection(named)]
+    contenders = [
+        replace(each, precedence=(_position(each, named or ()), each.depth, _position(each, policy.prefer)))
+        for each in contenders
+    ]
     contenders.sort(
         key=lambda each: (
-            _position(each, named or ()),
-            each.depth,
-            _position(each, policy.prefer),
+            each.precedence,
             -each.priority[0],
             -each.priority[1],
             "" if each.backend == SCOPE else canonical(each.id),  # scoped kernels keep their given order
@@ -107,7 +82,8 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
     )
     contenders += sorted((each for each in absent if is_named(each.backend)), key=lambda each: each.backend)
     asked_for = frozenset((*(named or ()), *policy.prefer)) - {CPU}
-    return Ranking(tuple(contenders), shared, policy.strict, asked_for)
+    ranked = Ranking(tuple(contenders), shared, policy.strict, asked_for)
+    return replace(ranked, guide=Guide(op, ranked, policy, named)) if policy.profile else ranked
 
 
 def _survey(

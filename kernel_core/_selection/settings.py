@@ -1,8 +1,9 @@
 """`use` and `configure`: users' settings, checked and made into layers."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar, cast
 
 from .._errors import BackendError, bad_argument, kind_of
 from .._plugins.records import SCOPE, Kernel, canonical
@@ -11,9 +12,11 @@ from . import scope
 from .binding import bound
 from .policy import Layer, Rules
 from .process import amend, find_op, unknown_name
+from .profiles.reading import checked_path, read_profile
 
 Names = str | Iterable[str] | Mapping[str, str | Iterable[str]]
 Kernels = Kernel | Iterable[Kernel]
+ProfilePath = str | os.PathLike[str] | Literal[False]
 _F = TypeVar("_F", bound=Callable[..., Any])
 _UNCHANGED: Any = object()
 
@@ -59,13 +62,16 @@ def use(
     disable: Names | None = None,
     only: Names | None = None,
     strict: bool | None = None,
+    profile: ProfilePath | None = None,
 ) -> Use:
     """Steer the calls in a block or a function. Tasks started there inherit the settings; threads do not.
 
     `kernels` rank first. `prefer` ranks backends ahead of the others, `disable` removes some, and `only` removes all
     others; each takes names or kernel ids, or a dict from op to them. `strict` makes a fallback an error.
+    `profile` is the path of a file from `tune` or a trace's `save`, which is read now; False applies none.
     """
-    return Use(layer_of("use", kernels=kernels, prefer=prefer, disable=disable, only=only, strict=strict))
+    names = dict(prefer=prefer, disable=disable, only=only)
+    return Use(layer_of("use", kernels=kernels, strict=strict, profile=profile, **names))
 
 
 def configure(
@@ -75,18 +81,19 @@ def configure(
     disable: Names | None = _UNCHANGED,
     only: Names | None = _UNCHANGED,
     strict: bool | None = _UNCHANGED,
+    profile: ProfilePath | None = _UNCHANGED,
 ) -> None:
     """The settings of `use`, for the whole process and every thread.
 
     An argument that is left out keeps its value, and None restores the environment's. `configure()` restores all.
     """
-    given = {"kernels": kernels, "prefer": prefer, "disable": disable, "only": only, "strict": strict}
+    given = dict(kernels=kernels, prefer=prefer, disable=disable, only=only, strict=strict, profile=profile)
     given = {name: value for name, value in given.items() if value is not _UNCHANGED}
     layer = layer_of("configure", **given)
     amend({name: getattr(layer, name) for name in [*given, *(["registered"] if "kernels" in given else [])]})
 
 
-def layer_of(of: str, *, kernels: Any = None, strict: Any = None, **names: Any) -> Layer:
+def layer_of(of: str, *, kernels: Any = None, strict: Any = None, profile: Any = None, **names: Any) -> Layer:
     if not isinstance(strict, bool | None):
         raise bad_argument("strict", kind_of(strict), "True, False or None", of=of)
     listed = [] if kernels is None else list(kernels) if isinstance(kernels, Iterable) else [kernels]
@@ -98,7 +105,9 @@ def layer_of(of: str, *, kernels: Any = None, strict: Any = None, **names: Any) 
     paired = tuple((find_op(kernel.op), kernel) for kernel in listed)
     registered = tuple(each for op in dict(paired) for each in register_kernels(op, SCOPE, listed))
     rules = {setting: _rules(value, setting, of) for setting, value in names.items()}
-    return Layer(kernels=paired, registered=registered, strict=strict, **rules)
+    if profile is not None and profile is not False:
+        profile = read_profile(checked_path(profile, "profile", of), of)
+    return Layer(kernels=paired, registered=registered, strict=strict, profile=profile, **rules)
 
 
 def _rules(given: object, setting: str, of: str) -> Rules | None:

@@ -1,0 +1,55 @@
+"""A profile in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import torch
+
+from ..._specs import Device
+from .ranges import Box, Kind
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The first of `kernels` that accepts serves the calls of this kind in this box. `example` was one of them."""
+
+    kind: Kind
+    box: Box
+    kernels: tuple[str, ...]
+    example: str
+
+
+@dataclass(frozen=True)
+class Section:
+    """The choices made on one model of device."""
+
+    device_type: str
+    hardware: str
+    pins: tuple[Pin, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Compared by identity, so that it is cheap in a scope; equal files at one path are read as one object."""
+
+    path: str
+    backends: Mapping[str, str | None]  # their versions
+    sections: tuple[Section, ...]
+    told: set[str] = field(default_factory=set)  # the warnings given so far
+
+    def section_for(self, device: Device) -> Section | None:
+        """The one made on this hardware, or else the first for its type of device."""
+        typed = [each for each in self.sections if each.device_type == device.type]
+        return min(typed, key=lambda each: each.hardware != hardware_of(device), default=None)
+
+
+@lru_cache(maxsize=64)
+def hardware_of(device: Device) -> str:
+    """The same for every device of one model, whatever its index."""
+    if device.type == "cpu":
+        maker = str(torch.cpu.get_capabilities().get("cpu_name") or device.vendor or "")
+    else:
+        maker = device.vendor or ""
+    arch = device.arch or ".".join(map(str, device.capability or ()))
+    return " ".join(f"{maker} {arch}".split()) or "unknown"

@@ -1,0 +1,173 @@
+"""What a profile does to the ranking for one call, and whether its choice still fits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import le
+
+from ..._contracts.op import Op
+from ..._errors import ProfileWarning, warn_caller
+from ..._plugins.call import Call
+from ..._plugins.records import REFERENCE, SCOPE, canonical
+from ..._plugins.registry import plugins
+from ..contenders import Contender, Ranking, Verdict
+from ..policy import Policy
+from ..process import shut_out
+from .ranges import Kind, classify, exact_text
+from .records import Pin, hardware_of
+from .writing import version_of
+
+
+@dataclass(frozen=True)
+class Steering:
+    """`ranking` is for the calls of one pin, or for those that the profile does not list."""
+
+    guide: "Guide"
+    ranking: Ranking
+    pin: Pin | None
+    settled: Contender | None  # if this one is chosen, the profile decided and nothing is amiss
+
+    def review(
+        self, call: Call, chosen: Contender | None, verdicts: list[Verdict], *, quiet: bool
+    ) -> tuple[Contender | None, list[Verdict], str | None, str | None]:
+        """The choice and its verdicts as they stand, the profile's path if it decided, and why it no longer fits."""
+        guide, profile = self.guide, self.guide.profile
+        if chosen is not None and chosen is self.settled:
+            decided, misfit = True, None
+        else:
+            decided, misfit = self._fit(call, chosen, verdicts)
+        if misfit:
+            misfit = f"the profile {profile.path} no longer fits: {misfit}"
+            if self.ranking.strict:
+                refusal = "would replace a profile's choice, which strict mode forbids"
+                verdicts = [(each, reason or refusal) for each, reason in verdicts]
+                return None, verdicts, None, misfit
+        if not quiet and chosen:
+            if misfit:
+                guide.tell(f"{call.op} runs {chosen.id}, since {misfit}. Tune or save the profile again.")
+            elif decided and (drift := guide.drift(chosen)):
+                guide.tell(f"the profile {profile.path} {drift}. Its choices hold; make it again to renew them.")
+        return chosen, verdicts, profile.path if decided and not misfit else None, misfit
+
+    def _fit(self, call: Call, chosen: Contender | None, verdicts: Sequence[Verdict]) -> tuple[bool, str | None]:
+        guide, pin = self.guide, self.pin
+        if chosen and chosen.backend == SCOPE:
+            return False, None
+        if pin is None:
+            return False, guide.lost_backend
+        refused = None
+        for kernel in pin.kernels:
+            contender = guide.contenders.get(kernel)
+            if contender is None:
+                if not guide.is_wanted(kernel, chosen):
+                    continue
+                # The workload's own scopes may shut it out, as they did when the next kernel was pinned.
+                if reason := guide.policy.shuts_out_plugin(kernel.partition("/")[0], call.device.type):
+                    refused = refused or f"it pins {kernel}, which is {reason}"
+                    continue
+                return False, f"it pins {kernel}, {guide.absence(kernel)}"
+            if chosen and chosen.id == contender.id:
+                return True, None
+            if chosen and chosen.precedence < contender.precedence:
+                continue
+            reason = next((reason for each, reason in verdicts if each.id == contender.id), None)
+            if contender.out and contender.expected:  # a limit of the hardware
+                return False, f"it pins {kernel}, which {reason}"
+            # Another call in the ranges may be one that the kernel never took, and is then as good as unlisted.
+            if contender.out or exact_text(guide.op, call) == pin.example:
+                refused = refused or f"it pins {kernel}, which cannot run this call ({reason})"
+        return False, refused or (None if chosen and chosen.names & guide.base.asked_for else guide.lost_backend)
+
+
+class Guide:
+    """A profile's part for one ranking: all that does not depend on the call is worked out once."""
+
+    def __init__(self, op: Op, base: Ranking, policy: Policy, named: tuple[str, ...] | None) -> None:
+        profile = policy.profile
+        assert profile is not None
+        self.op, self.base, self.policy, self.profile, self._named = op, base, policy, profile, named
+        self.contenders = {canonical(each.id): each for each in base.contenders if each.registered}
+        self._section = profile.section_for(base.device)
+        self._hardware = hardware_of(base.device)
+        self._drifts: dict[str, str | None] = {}
+        pins = self._section.pins if self._section else ()
+        self._listed: dict[Kind, list[Steering]] = {}
+        rankings: dict[tuple[str, ...], Ranking] = {}
+        for pin in pins:
+            if pin.kind.op == op.name:
+                if pin.kernels not in rankings:
+                    rankings[pin.kernels] = self._ranking(pin.kernels)
+                steering = Steering(self, rankings[pin.kernels], pin, self.contenders.get(pin.kernels[0]))
+                self._listed.setdefault(pin.kind, []).append(steering)
+        self._unlisted = Steering(self, self._ranking(()), None, None)
+        backends = {kernel.partition("/")[0] for pin in pins for kernel in pin.kernels}
+        self.lost_backend = self._lost(sorted(backends)) if base.strict and not named else None
+
+    def steering(self, call: Call, reference_only: str | None) -> Steering:
+        """A profile lists no call that only the reference can serve."""
+        if self._listed and not reference_only:
+            kind, sizes = classify(self.op, call)
+            for each in self._listed.get(kind, ()):
+                if each.pin and all(map(le, sizes, each.pin.box.high)) and all(map(le, each.pin.box.low, sizes)):
+                    return each
+        return self._unlisted
+
+    def _ranking(self, kernels: tuple[str, ...]) -> Ranking:
+        base, order = self.base, {kernel: index for index, kernel in enumerate(kernels)}
+        contenders = sorted(
+            base.contenders, key=lambda each: (each.precedence, order.get(canonical(each.id), len(kernels)))
+        )
+        if base.strict:
+            # Not `expected`, so that even a broken newcomer turns no call into a fallback.
+            out = f"not recorded in the profile {self.profile.path}, and strict mode is on"
+            recorded = {*self.profile.backends, SCOPE, REFERENCE}
+            contenders = [
+                each
+                if canonical(each.backend) in recorded or (kernels and each.names & base.asked_for)
+                else replace(each, out=each.out or out, expected=False)
+                for each in contenders
+            ]
+        return replace(base, contenders=tuple(contenders), asked_for=base.asked_for | {*kernels})
+
+    def _lost(self, backends: Sequence[str]) -> str | None:
+        """Without one of its backends, the calls that a profile does not list could change kernels too."""
+        for name in backends:
+            plugin = plugins().get(name)
+            if plugin is None and name != REFERENCE:
+                return f"it records the backend {name}, which is not installed"
+            if plugin and not shut_out(name) and (reason := plugin.unavailable()):
+                return f"it records the backend {name}, which is unavailable ({reason})"
+        return None
+
+    def is_wanted(self, kernel: str, chosen: Contender | None) -> bool:
+        """Whether a missing kernel would have been tried ahead of `chosen`, given `backend=` and `prefer`."""
+        names = {kernel, kernel.partition("/")[0]}
+        if self._named and "cpu" not in self._named and not names.intersection(self._named):
+            return False
+        asked_for = self.base.asked_for
+        return not (chosen and chosen.names & asked_for) or bool(names & asked_for)
+
+    def absence(self, kernel: str) -> str:
+        backend = kernel.partition("/")[0]
+        if backend not in plugins():
+            return "whose backend is not installed"
+        whole = (each.out for each in self.base.contenders if canonical(each.id) == backend)
+        return f"whose backend cannot serve ({reason})" if (reason := next(whole, None)) else "which its backend lacks"
+
+    def drift(self, chosen: Contender) -> str | None:
+        """How the hardware or the backend's version differs from what the choice was made with."""
+        name = chosen.backend
+        if name not in self._drifts:
+            assert self._section is not None
+            then, now = self.profile.backends.get(canonical(name)), version_of(canonical(name))
+            drifts = [
+                f"was made on {self._section.hardware}, and this is {self._hardware}"
+                * (self._section.hardware != self._hardware),
+                f"was made with {name} {then}, and {now} is installed" * bool(then and now and then != now),
+            ]
+            self._drifts[name] = "; it ".join(filter(None, drifts)) or None
+        return self._drifts[name]
+
+    def tell(self, message: str) -> None:
+        if message not in self.profile.told:
+            warn_caller(message, ProfileWarning)
+            self.profile.told.add(message)  # not reached if the warning is an error, which then comes on every call
