@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "docs/calling.md",
+    "docs/conformance.md",
     "docs/ops.md",
     "docs/quantization.md",
     "docs/torch.md",

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from rich.text import Text
 
 from . import terminal
+from .notation import floating_dtype
 
 HELP = "test a backend's kernels against their ops' contracts"
 
@@ -17,6 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("backend", metavar="BACKEND", help="a backend's name, or a kernel's id such as cpu_simd/avx2")
     add("--op", dest="ops", action="append", metavar="OP", help="only this op; may be repeated")
+    add(
+        "--dtype",
+        dest="dtypes",
+        type=floating_dtype,
+        action="append",
+        metavar="DTYPE",
+        help="only this; may be repeated",
+    )
     add("--device", help="a torch device such as cuda:1 (default: the backend's own)")
     add("--quick", action="store_true", help="only a few small cases of each kind, for emulators and sanitizers")
     add("--case", metavar="NAME", help="only the case of this name, such as 'float32: width 7'")
@@ -28,7 +37,8 @@ def run(options: argparse.Namespace) -> int:
     from ..testing import check  # the other commands start faster without it
     from ..testing._report import findings
 
-    chosen = {name: getattr(options, name) for name in ("ops", "device", "quick", "case", "timeout", "isolate")}
+    names = ("ops", "dtypes", "device", "quick", "case", "timeout", "isolate")
+    chosen = {name: getattr(options, name) for name in names}
     with _progress() as progress:
         report = check(options.backend, progress=progress, **chosen)
     if options.json:

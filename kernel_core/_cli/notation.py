@@ -42,7 +42,7 @@ _NAMED = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 def add_call_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, SYNTAX
     parser.add_argument("arguments", nargs="*", default=[], metavar="ARGUMENT", help="the op's arguments; see below")
-    parser.add_argument("--dtype", type=_dtype_option, help="of floating tensors typed without one")
+    parser.add_argument("--dtype", type=floating_dtype, help="of floating tensors typed without one")
     parser.add_argument("--device", type=_device_option, help="of tensors typed without one")
     parser.add_argument(
         "--backend", type=lambda text: text.split(","), action="extend", metavar="NAMES", help="only these backends"
@@ -62,7 +62,7 @@ def _device(text: str) -> torch.device | None:
         return None
 
 
-def _dtype_option(text: str) -> torch.dtype:
+def floating_dtype(text: str) -> torch.dtype:
     dtype = _dtype(text)
     if dtype is None or not dtype.is_floating_point:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected a floating dtype: f16, bf16, f32 or f64")

@@ -16,6 +16,8 @@ from .._plugins.records import canonical
 from .._plugins.registry import plugins
 from .._selection.devices import cpu
 from .._selection.process import find_op
+from .._specs import dtype_name
+from ._cases import DTYPES
 from ._ledger import Ledger, Progress
 from ._processes import Worker, may_fork
 from ._report import Report
@@ -30,6 +32,7 @@ def check(
     backend: str,
     *,
     ops: _OpName | Iterable[_OpName] | None = None,
+    dtypes: torch.dtype | Iterable[torch.dtype] | None = None,
     device: torch.device | str | None = None,
     quick: bool = False,
     timeout: float | None = 120.0,
@@ -39,9 +42,10 @@ def check(
 ) -> Report:
     """Hold each kernel of a backend, or the one with this id, to its op's contract.
 
-    `device` defaults to the backend's own. `quick` keeps a few small cases of each kind, and `case` only the one of
-    that name. `timeout` is the seconds that one call of a kernel may take. `progress(done, total, op)` is called as
-    the work goes on. Kernels run in another process, unless `isolate` is False, as a debugger needs.
+    `ops` and `dtypes` default to all, and `device` to the backend's own. `quick` keeps a few small cases of each kind,
+    and `case` only the one of that name. `timeout` is the seconds that one call of a kernel may take.
+    `progress(done, total, op)` is called as the work goes on. Kernels run in another process, unless `isolate` is
+    False, as a debugger needs.
     """
     started = time.perf_counter()
     plugin = _plugin(backend)
@@ -51,10 +55,12 @@ def check(
         raise bad_argument("case", kind_of(case), "a case's name, such as 'float32: width 7'", of="check")
     if progress is not None and not callable(progress):
         raise bad_argument("progress", kind_of(progress), "a function of (done, total, op)", of="check")
-    features = sorted(cpu().features)
-    job = Job(canonical(backend), _op_names(ops), _device_name(device), quick, case, torch.get_num_threads(), features)
-    ledger = Ledger(progress, one_case=case is not None, timeout=timeout)
+    chosen = _op_names(ops), _dtypes(dtypes), _device_name(device), quick, case
+    job = Job(canonical(backend), *chosen, torch.get_num_threads(), sorted(cpu().features))
+    some_dtypes = len(job.dtypes) < len(DTYPES)
+    ledger = Ledger(progress, one_case=case is not None, some_dtypes=some_dtypes, timeout=timeout)
     notes = ["Only the quick cases ran."] if quick and case is None else []
+    notes += [f"Only cases in {', '.join(map(dtype_name, job.dtypes))} ran."] * some_dtypes
 
     remaining: Job | None = job
     if isolate and _is_installed(plugin):
@@ -117,6 +123,14 @@ def _op_names(ops: object) -> list[str] | None:
     if not listed:
         raise bad_argument("ops", "an empty list", "one or more ops, or None for all", of="check")
     return [each if isinstance(each, str) else find_op(each).name for each in listed]
+
+
+def _dtypes(dtypes: object) -> list[torch.dtype]:
+    listed = list(dtypes) if isinstance(dtypes, Iterable) else list(DTYPES) if dtypes is None else [dtypes]
+    if not listed or not all(isinstance(each, torch.dtype) and each in DTYPES for each in listed):
+        expected = f"one or more of {', '.join(map(str, DTYPES))}, or None for all"
+        raise bad_argument("dtypes", f"{dtypes!r:.60}", expected, of="check")
+    return [each for each in DTYPES if each in listed]
 
 
 def _require_ops(names: Iterable[str]) -> None:

@@ -22,8 +22,8 @@ class _Tally:
 
 
 class Ledger:
-    def __init__(self, progress: Progress | None, *, one_case: bool, timeout: float | None) -> None:
-        self._progress, self._one_case, self._timeout = progress, one_case, timeout
+    def __init__(self, progress: Progress | None, *, one_case: bool, some_dtypes: bool, timeout: float | None) -> None:
+        self._progress, self._one_case, self._some_dtypes, self._timeout = progress, one_case, some_dtypes, timeout
         self._tallies: dict[tuple[str, str], _Tally] = {}
         self._without_samples: set[str] = set()
         self.problems: dict[str, None] = {}
@@ -109,6 +109,7 @@ class Ledger:
             reason = "the op has no samples: give define_op some, as samples=[(x,), ...]"
         elif status == "untested" and not (cases or tally.declined):
             reason = "no case ran" if self.problems else "no case has a dtype that it takes"
+            status = "skipped" if self._some_dtypes and not self.problems else status
         elif status == "untested":
             common = [reason for reason, _ in Counter(tally.declined.values()).most_common(3)]
             declined = f"it declined every case{' but empty ones' * bool(cases)}: {'; '.join(common)}"

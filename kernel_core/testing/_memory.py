@@ -3,11 +3,13 @@
 import ctypes
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +18,9 @@ from .._specs import MAX_ALIGNMENT
 from ._tensors import end_of, mapped, overlap, tensors
 
 _BAND = 4096  # bytes
+# Mapping and first touching a region costs more than most cases do, so small ones are used again. By size in bytes.
+_SPARE_REGIONS: dict[int, list[mmap.mmap]] = {}
+_LARGEST_SPARE = 256 * 1024
 _EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided}
 _FILLED = {
     *(torch.zeros, torch.zeros_like, torch.Tensor.new_zeros),
@@ -53,12 +58,19 @@ def _between_fences(size: int) -> torch.Tensor:
     """`size` bytes that end at a page which cannot be read or written; another lies less than a page before them."""
     page = mmap.PAGESIZE
     inner = size + -size % page
-    region = mmap.mmap(-1, inner + 2 * page, flags=mmap.MAP_PRIVATE)
-    whole = torch.frombuffer(region, dtype=torch.uint8)
-    for fence in (0, page + inner):
-        if _mprotect()(whole.data_ptr() + fence, page, 0):
-            raise OSError(ctypes.get_errno(), "mprotect could not make a guard page")
-    return whole[page + inner - size : page + inner]
+    spare = _SPARE_REGIONS.setdefault(inner, [])
+    if spare:
+        region = spare.pop()
+    else:
+        region = mmap.mmap(-1, inner + 2 * page, flags=mmap.MAP_PRIVATE)
+        address = np.frombuffer(region, np.uint8).ctypes.data
+        for fence in (0, page + inner):
+            if _mprotect()(address + fence, page, 0):
+                raise OSError(ctypes.get_errno(), "mprotect could not make a guard page")
+    array = np.frombuffer(region, np.uint8, size, page + inner - size)
+    if inner <= _LARGEST_SPARE:
+        weakref.finalize(array, spare.append, region)  # the array lives as long as any tensor in it
+    return torch.from_numpy(array)
 
 
 class _Block:
@@ -74,17 +86,20 @@ class _Block:
             self._whole = torch.empty(total, dtype=torch.uint8, device=placement.device)
         self._whole.fill_(placement.poison)
         self._poison, self._start, self._end = placement.poison, total - after - size, total - after
-        self.bytes = self._whole[self._start : self._end]
         # A storage of its own keeps the tensors' offsets, and their storage's size, what they would be unguarded.
-        base = int(self._whole.storage_offset())
-        self._storage = self._whole.untyped_storage()[base + self._start : base + self._end]
+        self._storage = self._whole.untyped_storage()[self._start : self._end]
+
+    @property
+    def bytes(self) -> torch.Tensor:
+        return self._whole[self._start : self._end]
 
     def view(self, like: torch.Tensor) -> torch.Tensor:
         tensor = torch.empty(0, dtype=like.dtype, device=self._whole.device)
         return tensor.set_(self._storage, like.storage_offset(), like.shape, like.stride())
 
     def trespass(self) -> str | None:
-        before, after = (band.cpu().numpy() for band in (self._whole[: self._start], self._whole[self._end :]))
+        whole = self._whole.cpu().numpy()
+        before, after = whole[: self._start], whole[self._end :]
         if len(hit := (after != self._poison).nonzero()[0]):
             return f"up to {hit[-1] + 1} bytes past the end"
         if len(hit := (before != self._poison).nonzero()[0]):
@@ -113,8 +128,9 @@ class Guarded:
             alignment = max(placement.alignment or 1, *(each.itemsize for _, each in users)) if loose else MAX_ALIGNMENT
             at = int(first.storage_offset()) * first.itemsize if placement.alignment else 0
             block = _Block(size, placement, alignment, at, 0 if placement.tight and placement.fenced else _BAND)
-            block.bytes.copy_(_bytes_of(first, size))
-            self._blocks[address] = block, _bytes_of(first, size), users
+            original = _bytes_of(first, size)
+            block.bytes.copy_(original)
+            self._blocks[address] = block, original, users
 
         def placed(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.numel():
@@ -137,7 +153,7 @@ class Guarded:
             if where := block.trespass():
                 return f"it wrote {where} of '{users[0][0]}'"
             current = block.bytes.cpu()
-            if torch.equal(current, original):
+            if np.array_equal(current.numpy(), original.numpy()):
                 continue
             changed = current != original
             for name, tensor in users:
@@ -171,16 +187,17 @@ class GuardedAllocations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or not (func in _EMPTY or func in _FILLED):
+        if torch.compiler.is_dynamo_compiling() or not (func in _EMPTY or func in _FILLED):
             return made
         plain = type(made) is torch.Tensor and made.layout == torch.strided and not made.requires_grad
-        if not plain or made.device != self._placement.device or not made.numel():
+        if torch.compiler.is_compiling() or not plain or made.device != self._placement.device or not made.numel():
             return made
         if kwargs and (kwargs.get("out") is not None or kwargs.get("pin_memory")):
             return made
         block = _Block(end_of(made), self._placement, MAX_ALIGNMENT)
-        self._blocks.append((block, block.view(made)))
-        return block.view(made) if func in _EMPTY else block.view(made).copy_(made)
+        guarded = block.view(made)
+        self._blocks.append((block, guarded.detach()))  # the kernel may change the shape of its own
+        return guarded if func in _EMPTY else guarded.copy_(made)
 
     def damage(self, outputs: Sequence[object] = ()) -> str | None:
         for block, tensor in self._blocks:

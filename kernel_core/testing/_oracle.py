@@ -138,6 +138,8 @@ def wrong_values(output: torch.Tensor, expected: Expected) -> str | None:
     got = output.detach().to("cpu", true.dtype)
     if true.is_floating_point() or true.is_complex():
         error = (got - true).abs()
+        if (error <= expected.allowed).all():
+            return None
         # A value beyond the output dtype's range is right as an infinity.
         right = (error <= expected.allowed) | (got == true.to(expected.dtype)) | (got.isnan() & true.isnan())
     else:

@@ -26,7 +26,7 @@ from .._selection.process import all_ops, amend, process_layer
 from .._selection.ranking import ranking, reference_kernel
 from .._specs import spec_of
 from .._torch import without_autocast
-from ._cases import DTYPES, Case, Recipe, Sample, case_name, is_case_of, recipes
+from ._cases import Case, Recipe, Sample, case_name, is_case_of, recipes
 from ._memory import Placement
 from ._tensors import mapped, tensors
 from ._trial import Declined, Fault, Trial
@@ -38,6 +38,7 @@ Emit = Callable[..., None]  # an event's name, then its values, which JSON can h
 class Job:
     backend: str  # canonical: a name, or a kernel's id
     ops: list[str] | None
+    dtypes: list[torch.dtype]
     device: str | None
     quick: bool
     case: str | None
@@ -143,7 +144,7 @@ def _steps(job: Job, op: Op, kernels: list[Registered], emit: Emit) -> list[tupl
         return []
     if not found:
         emit("no_samples", op.name)
-    steps = [(each, dtype) for dtype in DTYPES for each in found]
+    steps = [(each, dtype) for dtype in job.dtypes for each in found]
     return [(each, dtype) for each, dtype in steps if not job.case or is_case_of(job.case, each.name, dtype)]
 
 

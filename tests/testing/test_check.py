@@ -1,6 +1,9 @@
 """What a verdict means, which kernels and ops a check covers, and that its reports can be acted on."""
 
+import ctypes
 import json
+import re
+import textwrap
 
 import pytest
 import torch
@@ -125,6 +128,7 @@ def test_settings_of_the_caller_hide_no_fault_and_are_kept(add_backend):
         ("acme", dict(ops=[]), kc.ArgumentError, "ops"),
         ("acme", dict(case="width 7"), kc.ArgumentError, "no case is named"),
         ("acme", dict(device="gpu"), kc.ArgumentError, "device"),
+        ("acme", dict(dtypes=[torch.int8]), kc.ArgumentError, "dtypes"),
         ("acme", dict(timeout=0), kc.ArgumentError, "timeout"),
     ],
 )
@@ -232,19 +236,52 @@ INSTALLED = """
 """
 
 
-def test_the_printed_lines_reproduce_the_failures_of_an_installed_plugin(add_distribution, run_python):
+def test_an_installed_plugin_and_its_own_op_are_checked_past_a_crash(add_distribution, run_python):
     add_distribution("acme", INSTALLED)
     script = """
-        import re, textwrap
         from kernel_core.testing import check
 
-        report = check("acme")
-        printed = re.findall(r"to reproduce the first:\\n(.*\\n.*)", str(report))
-        for result, lines in zip(report.results, printed, strict=True):
-            try:
-                exec(textwrap.dedent(lines))
-            except AssertionError as error:
-                (failure,) = result.failures
-                print(failure.kind, failure.case, failure.message.splitlines()[0] in str(error))
+        for result in check("acme").results:
+            print(result.kernel, result.cases, *(f"{each.kind} in {each.case}" for each in result.failures))
     """
-    assert run_python(script).splitlines() == ["crash float32: sample 2 True", "values float32: sample 3 True"]
+    assert run_python(script).splitlines() == [
+        "acme/crashes 2 crash in float32: sample 2",
+        "acme/drops_the_tail 3 values in float32: sample 3",
+    ]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: norm(x) + (x.shape[-1] == 257),
+        lambda x: norm(x) + (x.shape[-1] == 257 and not x.is_contiguous()),
+        lambda x: ctypes.string_at(8) if x.shape[-1] == 1 else norm(x),
+    ],
+    ids=["values", "strides", "crash"],
+)
+def test_the_printed_lines_reproduce_the_failure_until_it_is_mended(fault, add_backend):
+    plugin = add_backend("acme", kernel(fault, name="tiled"))
+    report = check("acme")
+    first = report.results[0].failures[0]
+    lines = textwrap.dedent(re.search(r"to reproduce the first:\n(.*\n.*)", str(report))[1])
+    with pytest.raises(AssertionError, match="1 case, 1 failed") as again:
+        exec(lines)
+    assert first.case in str(again.value)
+    assert first.message.splitlines()[0] in str(again.value)
+    kc.unregister(plugin)
+    add_backend("acme", kernel(name="tiled"))
+    exec(lines)
+
+
+def test_dtypes_narrow_the_cases_and_skip_kernels_for_others(add_backend):
+    add_backend(
+        "acme",
+        kernel(lambda x: norm(x.float()), dtypes=[*F32, torch.bfloat16]),
+        kernel(name="wide", dtypes=[torch.float64]),
+    )
+    results = by_name(assert_conforms("acme", dtypes=F32, quick=True))
+    assert [each.status for each in results.values()] == ["passed", "skipped"]
+    assert not check("acme/wide", dtypes=F32, quick=True).ok
+    failures = check("acme", dtypes=torch.bfloat16, quick=True).results[0].failures
+    assert {each.case.partition(":")[0] for each in failures} == {"bfloat16"}
+    assert main(["check", "acme", "--dtype", "f32", "--quick"]) == 0
