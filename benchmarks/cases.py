@@ -1,139 +1,159 @@
-"""What is measured: each op's inputs at a real model's shapes, and the ways to compute it in plain torch."""
+"""What is measured: each op's inputs at real models' shapes, its peers, and the limit that the hardware sets."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-# Llama 2 7B
-WIDTH, INNER, HEADS, HEAD_DIM = 4096, 11008, 32, 128
-PHASES = {"decode": 1, "prefill": 512}  # tokens in a call
-EPS = 1e-6
+import kernel_core as kc
 
-Inputs = dict[str, Tensor]
-Route = Callable[..., object]
+from . import routes
+from .routes import Inputs, Route
+
+FLOATS = (torch.float32, torch.bfloat16)
+ROW_WISE = ("rms_norm", "add_rms_norm", "layer_norm", "softmax", "gated_activation", "rope", "cross_entropy")
+OPS = (*ROW_WISE, "attention", "linear", "quantized_matmul", "quantized_linear")
+# The geometric mean is over the first two. "large" is 4096 x 4096, for the row-wise ops.
+PHASES = ("decode", "prefill", "large")
+PREFILL = 512  # tokens
 
 
 @dataclass(frozen=True)
 class Case:
     op: str
-    phase: str
     shape: str
-    inputs: Callable[[torch.dtype], Inputs]  # the op's keyword arguments
-    routes: Mapping[str, Route]  # take the same arguments. The fastest stands for eager torch; the first is compiled
-    copied: str  # the argument whose plain copy is timed for scale
-    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
+    dtype: torch.dtype
+    inputs: Callable[[], Inputs]  # the op's keyword arguments
+    routes: Mapping[str, Route]  # the fastest stands for eager torch
+    limit: Literal["copy", "read", "arithmetic"] = "copy"
+    multiply_adds: int = 0
+    cold: bool = False  # each call finds its large inputs in memory, not in a cache
+    phase: str = ""
 
 
-def _normal(dtype: torch.dtype, **shapes: tuple[int, ...]) -> Inputs:
-    return {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
+def _normal(dtype: torch.dtype, *shape: int, scale: float = 1) -> torch.Tensor:
+    return torch.randn(shape).mul_(scale).to(dtype)
 
 
-def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, EPS)
+def row_wise(op: str, rows: int, width: int, dtype: torch.dtype, activation: str = "silu") -> Case:
+    def inputs() -> Inputs:
+        x, weight = _normal(dtype, rows, width), _normal(dtype, width)
+        match op:
+            case "rms_norm":
+                return dict(x=x, weight=weight)
+            case "add_rms_norm":
+                return dict(x=x, residual=_normal(dtype, rows, width), weight=weight)
+            case "layer_norm":
+                return dict(x=x, weight=weight, bias=_normal(dtype, width))
+            case "gated_activation":
+                return dict(gate=x, up=_normal(dtype, rows, width), activation=activation)
+            case "cross_entropy":
+                return dict(logits=x, target=torch.randint(width, (rows,)))
+        return dict(x=x)
+
+    peers = {
+        "rms_norm": routes.RMS_NORM,
+        "add_rms_norm": routes.ADD_RMS_NORM,
+        "layer_norm": routes.LAYER_NORM,
+        "softmax": routes.SOFTMAX,
+        "gated_activation": routes.GATED,
+        "cross_entropy": routes.CROSS_ENTROPY,
+    }
+    shape = f"{rows} x {width}" + f", {activation}" * (op == "gated_activation")
+    return Case(op, shape, dtype, inputs, peers[op], "read" if op == "cross_entropy" else "copy")
 
 
-def _rms_norm_in_place(x: Tensor, weight: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return (x * norm.square_().div_(x.shape[-1]).add_(EPS).rsqrt_()).mul_(weight).to(x.dtype)
+def rope(tokens: int, dim: int, dtype: torch.dtype, heads: int = 32) -> Case:
+    def inputs() -> Inputs:
+        angles = torch.arange(100, 100 + tokens)[:, None] / 10_000 ** (torch.arange(0, dim, 2) / dim)
+        return dict(x=_normal(dtype, 1, heads, tokens, dim), cos=angles.cos().to(dtype), sin=angles.sin().to(dtype))
+
+    return Case("rope", f"{heads} x {tokens} x {dim}", dtype, inputs, routes.ROPE)
 
 
-def _add_then(norm: Callable[[Tensor, Tensor], Tensor]) -> Route:
-    def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        s = x + residual
-        return norm(s, weight), s
+def attention(tokens: int, keys: int, dtype: torch.dtype, heads: int = 32, key_heads: int = 8, dim: int = 128) -> Case:
+    def inputs() -> Inputs:
+        k, v = (_normal(dtype, 1, key_heads, keys, dim) for _ in "kv")
+        return dict(q=_normal(dtype, 1, heads, tokens, dim), k=k, v=v, causal=True)
 
-    return add_rms_norm
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate).mul_(up)
-
-
-def _rope_inputs(tokens: int, dtype: torch.dtype) -> Inputs:
-    angles = torch.arange(100, 100 + tokens)[:, None] / 10_000 ** (torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-    return _normal(dtype, x=(1, HEADS, tokens, HEAD_DIM)) | dict(cos=angles.cos().to(dtype), sin=angles.sin().to(dtype))
+    shape = f"{heads}/{key_heads} heads, {tokens} x {keys} x {dim}"
+    visible = tokens * keys - tokens * (tokens - 1) // 2
+    case = Case("attention", shape, dtype, inputs, routes.attention(tokens, dtype))
+    return _product(case, tokens, 2 * heads * visible * dim)
 
 
-def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+def linear(rows: int, depth: int, outputs: int, dtype: torch.dtype) -> Case:
+    def inputs() -> Inputs:
+        return dict(x=_normal(dtype, rows, depth), weight=_normal(dtype, outputs, depth, scale=0.02))
+
+    case = Case("linear", f"{rows} x {depth} x {outputs}", dtype, inputs, routes.linear(dtype))
+    return _product(case, rows, rows * depth * outputs)
 
 
-def _rope_in_place(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    out = torch.empty_like(x)
-    (a, b), (first, second) = x.chunk(2, -1), out.chunk(2, -1)
-    torch.mul(a, cos, out=first).addcmul_(b, sin, value=-1)
-    torch.mul(b, cos, out=second).addcmul_(a, sin)
-    return out
+def quantized_matmul(rows: int, depth: int, outputs: int, dtype: torch.dtype) -> Case:
+    def inputs() -> Inputs:
+        a = torch.randint(-128, 128, (rows, depth), dtype=dtype) if dtype == torch.int8 else _normal(dtype, rows, depth)
+        weight = torch.randint(-128, 128, (outputs, depth), dtype=torch.int8)
+        return dict(a=a, b=weight.T, b_scale=(1 + torch.rand(1, outputs)) / 8192)
+
+    case = Case("quantized_matmul", f"{rows} x {depth} x {outputs}", dtype, inputs, routes.quantized_matmul(dtype))
+    return _product(case, rows, rows * depth * outputs)
 
 
-def _matmul_inputs(tokens: int, dtype: torch.dtype) -> Inputs:
-    def matrix(rows: int, kind: torch.dtype) -> Tensor:
-        return torch.randint(-128, 128, (rows, WIDTH), dtype=kind)
-
-    a = matrix(tokens, dtype) if dtype == torch.int8 else torch.randn(tokens, WIDTH).to(dtype)
-    return dict(a=a, b=matrix(WIDTH, torch.int8), b_scale=(1 + torch.rand(1, WIDTH)) / 8192)
+@lru_cache(maxsize=4)
+def _quantized_weight(depth: int, outputs: int, bits: int) -> kc.QuantizedWeight:
+    return kc.quantize(_normal(torch.float32, outputs, depth, scale=0.02), bits)
 
 
-def _matmul_widened(a: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    return (a.float() @ b.float()).mul_(b_scale)
+def quantized_linear(rows: int, depth: int, outputs: int, dtype: torch.dtype, bits: int, quantize_input: bool) -> Case:
+    def inputs() -> Inputs:
+        weight = _quantized_weight(depth, outputs, bits)
+        return dict(x=_normal(dtype, rows, depth), weight=weight, quantize_input=quantize_input)
+
+    shape = f"{rows} x {depth} x {outputs}, int{bits}" + ", int8 input" * quantize_input
+    case = Case("quantized_linear", shape, dtype, inputs, routes.quantized_linear(bits, quantize_input, dtype))
+    return _product(case, rows, rows * depth * outputs)
 
 
-def _matmul_int8(a: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    return torch._int_mm(a, b) * b_scale
+def _product(case: Case, rows: int, multiply_adds: int) -> Case:
+    """One row is bound by reading the weight or the cache, and many by arithmetic."""
+    return replace(case, limit="read" if rows == 1 else "arithmetic", cold=rows == 1, multiply_adds=multiply_adds)
 
 
-def _cases(phase: str, tokens: int) -> list[Case]:
-    rows, inner = (tokens, WIDTH), (tokens, INNER)
-    matmul_shape, matmul_inputs = f"{tokens} x {WIDTH} x {WIDTH}", partial(_matmul_inputs, tokens)
-    return [
-        Case(
-            "rms_norm",
-            phase,
-            f"{tokens} x {WIDTH}",
-            partial(_normal, x=rows, weight=(WIDTH,)),
-            {"F.rms_norm": _rms_norm, "in place": _rms_norm_in_place},
-            copied="x",
-        ),
-        Case(
-            "add_rms_norm",
-            phase,
-            f"{tokens} x {WIDTH}",
-            partial(_normal, x=rows, residual=rows, weight=(WIDTH,)),
-            {"F.rms_norm": _add_then(_rms_norm), "in place": _add_then(_rms_norm_in_place)},
-            copied="x",
-        ),
-        Case(
-            "gated_activation",
-            phase,
-            f"{tokens} x {INNER}",
-            partial(_normal, gate=inner, up=inner),
-            {"F.silu": _swiglu},
-            copied="gate",
-        ),
-        Case(
-            "rope",
-            phase,
-            f"{HEADS} x {tokens} x {HEAD_DIM}",
-            partial(_rope_inputs, tokens),
-            {"cat": _rope, "in place": _rope_in_place},
-            copied="x",
-        ),
-        Case("quantized_matmul", phase, matmul_shape, matmul_inputs, {"widened": _matmul_widened}, copied="b"),
-        Case(
-            "quantized_matmul",
-            phase,
-            matmul_shape,
-            matmul_inputs,
-            {"_int_mm": _matmul_int8, "widened": _matmul_widened},
-            copied="b",
-            dtypes=(torch.int8,),
-        ),
-    ]
+def _row_wise_cases(phase: str, dtype: torch.dtype) -> Iterator[Case]:
+    """Llama 2 7B's sizes. In prefill, softmax is over the scores of its 32 heads."""
+    tokens = {"decode": 1, "prefill": PREFILL, "large": 4096}[phase]
+    inner, vocabulary = (4096, 4096) if phase == "large" else (11_008, 32_000)
+    for op in ("rms_norm", "add_rms_norm", "layer_norm"):
+        yield row_wise(op, tokens, 4096, dtype)
+    yield row_wise("softmax", *((32 * tokens, tokens) if phase == "prefill" else (tokens, vocabulary)), dtype)
+    for activation in ("silu",) if phase == "large" else ("silu", "gelu", "gelu_tanh"):
+        yield row_wise("gated_activation", tokens, inner, dtype, activation)
+    yield rope(tokens, 128, dtype)
+    yield row_wise("cross_entropy", tokens, vocabulary, dtype)
 
 
-CASES = sorted((case for phase, tokens in PHASES.items() for case in _cases(phase, tokens)), key=lambda case: case.op)
+def _product_cases(phase: str, dtype: torch.dtype) -> Iterator[Case]:
+    """Llama 3 8B's attention; its query projection in decoding, and Llama 3.2 1B's in prefill."""
+    tokens, keys, width = (1, 4096, 4096) if phase == "decode" else (PREFILL, PREFILL, 2048)
+    yield quantized_matmul(tokens, width, width, dtype)
+    if dtype == torch.int8:
+        return
+    yield attention(tokens, keys, dtype)
+    yield linear(tokens, width, width, dtype)
+    for bits in (8, 4):
+        for quantize_input in (False, True):
+            yield quantized_linear(tokens, width, width, dtype, bits, quantize_input)
+
+
+def _all_cases() -> Iterator[Case]:
+    for phase in PHASES:
+        cases = [case for dtype in FLOATS for case in _row_wise_cases(phase, dtype)]
+        if phase != "large":
+            cases += [case for dtype in (*FLOATS, torch.int8) for case in _product_cases(phase, dtype)]
+        yield from (replace(case, phase=phase) for case in cases)
+
+
+CASES = sorted(_all_cases(), key=lambda case: (OPS.index(case.op), PHASES.index(case.phase), case.shape))
