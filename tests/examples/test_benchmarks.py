@@ -2,10 +2,13 @@
 
 import importlib
 import json
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
 
 import kernel_core as kc
 
@@ -15,13 +18,75 @@ def run(root, *arguments):
     return json.loads(subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def test_every_op_is_timed_beside_its_peers(root):
-    report = run(root, "benchmarks.ops", "--phase", "decode", "--dtype", "bfloat16", "--rounds", "1", "--no-compile")
-    assert report["machine"]["cpu"]
-    ops = {"rms_norm", "add_rms_norm", "gated_activation", "rope", "quantized_matmul"}
-    assert {result["op"] for result in report["results"]} >= ops
-    for result in report["results"]:
-        assert {"kc", "copy", result["eager_route"]} <= result["microseconds"].keys()
+@pytest.fixture
+def bench(root, monkeypatch):
+    """bench("cases") is that module of benchmarks. Inputs are not multiplied to outgrow the caches."""
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setattr("benchmarks.measuring.copies_beyond_cache", lambda nbytes: 2)
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+def small_cases(cases):
+    for dtype in cases.FLOATS:
+        yield from (cases.row_wise(op, 3, 512, dtype) for op in cases.ROW_WISE if op != "rope")
+        yield from (cases.rope(3, 16, dtype), cases.attention(1, 64, dtype), cases.linear(1, 64, 64, dtype))
+        yield from (cases.quantized_linear(1, 128, 64, dtype, bits, True) for bits in (8, 4))
+    yield from (cases.quantized_matmul(1, 128, 64, dtype) for dtype in (*cases.FLOATS, torch.int8))
+    yield cases.linear(256, 512, 512, torch.float32)
+
+
+def test_every_op_is_timed_beside_its_peers_and_its_limit(bench):
+    cases = bench("cases")
+    for phase in ("decode", "prefill"):
+        assert {case.op for case in cases.CASES if case.phase == phase} == set(cases.OPS)
+    results = [bench("measuring").measure(case, rounds=1, with_compile=False) for case in small_cases(cases)]
+    assert {result.op for result in results} == set(cases.OPS)
+    assert {result.limit for result in results} == {"copy", "read", "arithmetic"}
+    assert all({"kc", "limit", result.eager_route} <= result.microseconds.keys() for result in results)
+
+
+def test_runs_merge_into_one_file_and_resume(bench, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "ops.json"
+
+    def run_ops(*arguments):
+        options = ["--dtype", "float32", "--rounds", "1", "--no-compile", "--results", str(path)]
+        monkeypatch.setattr(sys, "argv", ["ops", *options, *arguments])
+        bench("ops").main()
+        return json.loads(path.read_text())
+
+    first = run_ops("--op", "rope", "--phase", "decode")
+    second = run_ops("--op", "rms_norm", "rope", "--phase", "decode", "--resume")
+    assert [result["op"] for result in second["results"]] == ["rms_norm", "rope"]
+    assert second["results"][1] == first["results"][0]
+    assert first["machine"]["cpu"] in capsys.readouterr().out
+    third = run_ops("--op", "softmax", "--phase", "scaling")
+    assert third["results"] == second["results"]
+    assert [growth["axis"] for growth in third["scaling"]] == ["rows", "width"]
+
+    path.write_text(json.dumps({**third, "machine": {**third["machine"], "cpu": "another CPU"}}))
+    with pytest.raises(SystemExit):
+        run_ops("--op", "rope")
+    assert "holds figures from another CPU" in capsys.readouterr().err
+
+
+def test_the_report_weighs_ops_alike_and_rewrites_only_its_section(bench, tmp_path):
+    results = bench("results").Results(bench("harness").machine())
+    for case in bench("cases").CASES:
+        eager = {("softmax", "decode"): 2.0**22, ("rope", "large"): 0.5}.get((case.op, case.phase), 1)
+        times, dtype = dict(kc=1, eager=eager, limit=1, compile=2), str(case.dtype).removeprefix("torch.")
+        results.add(
+            bench("measuring").Result(case.op, case.phase, case.shape, dtype, "k", "eager", "copy", 8, 0, times)
+        )
+    page = tmp_path / "performance.md"
+    page.write_text("before\n<!-- benchmarks.report: start -->\nstale\n<!-- benchmarks.report: end -->\nafter\n")
+    bench("report").publish(results, tmp_path)
+    text = page.read_text()
+    assert re.search(r"2\.00x over 11 ops +\| no ", text)
+    assert re.search(r"0\.50x at worst: rope.*\| no, in 2 of", text)
+    assert re.search(r"ahead of torch.compile.*\| yes", text)
+    assert (text[:7], text[-6:], "stale" in text) == ("before\n", "after\n", False)
+    assert (tmp_path / "benchmarks/ops.png").read_bytes().startswith(b"\x89PNG")
+    assert bench("results").load(tmp_path / "benchmarks/ops.json") == results
 
 
 def test_overhead_reports_dispatch_and_memory(root):
@@ -29,16 +94,13 @@ def test_overhead_reports_dispatch_and_memory(root):
     assert {"a cache miss adds (us)", "resident memory after 100 of 100 distinct shapes (MB)"} <= figures.keys()
 
 
-def test_a_wrong_kernel_or_peer_is_not_timed(root, monkeypatch):
-    monkeypatch.syspath_prepend(root)
-    ops = importlib.import_module("benchmarks.ops")
-    case = next(case for case in ops.CASES if (case.op, case.phase) == ("rms_norm", "decode"))
+def test_a_wrong_kernel_or_peer_is_not_timed(bench):
+    case, measure = bench("cases").row_wise("rms_norm", 1, 64, torch.float32), bench("measuring").measure
 
     def wrong(x, weight=None):
         return x.clone()
 
     with kc.use(kernels=[kc.Kernel("rms_norm", wrong)]), pytest.raises(AssertionError, match="kc gave a wrong result"):
-        ops.measure(case, "float32", rounds=1, with_compile=False)
-    monkeypatch.setitem(case.routes, "peer", wrong)
+        measure(case, rounds=1, with_compile=False)
     with pytest.raises(AssertionError, match="peer gave a wrong result"):
-        ops.measure(case, "float32", rounds=1, with_compile=False)
+        measure(replace(case, routes={"peer": bench("routes").Route(wrong)}), rounds=1, with_compile=False)
