@@ -24,6 +24,7 @@ def _parameters_leave_the_sum(call: kc.Call) -> str | None:
 # One line for each file in csrc/kernels: the op, and keyword arguments of kc.Kernel.
 _LIMITS: dict[str, dict[str, Any]] = {
     "add_rms_norm": dict(dtypes=_FLOATS),
+    "attention": dict(dtypes=_FLOATS),
     "gated_activation": dict(dtypes=_FLOATS),
     "quantized_matmul": dict(accepts=_parameters_leave_the_sum),
     "rms_norm": dict(dtypes=_FLOATS),

@@ -21,6 +21,15 @@ using U16 = __m256i;
 inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 inline float sum_lanes(F32 v) { return _mm512_reduce_add_ps(v); }
 
+inline Quad sum_each(F32 a, F32 b, F32 c, F32 d) {
+  const F32 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+  const F32 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+  const F32 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+  const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+inline F32 larger_or_second(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+
 inline F32 swap_pairs(F32 v) { return _mm512_permute_ps(v, 0xb1); }
 inline F32 zip_low(F32 a, F32 b) {
   return _mm512_permutex2var_ps(a, (__m512i)I32{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, b);

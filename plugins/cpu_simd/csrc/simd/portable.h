@@ -13,6 +13,16 @@ typedef uint16_t U16 __attribute__((vector_size(8)));
 inline F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
 inline float sum_lanes(F32 v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
+// The sums of four vectors' lanes.
+inline Quad sum_each(F32 a, F32 b, F32 c, F32 d) {
+  const F32 ab = F32{a[0], b[0], a[1], b[1]} + F32{a[2], b[2], a[3], b[3]};
+  const F32 cd = F32{c[0], d[0], c[1], d[1]} + F32{c[2], d[2], c[3], d[3]};
+  return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+}
+
+// Gives `b` if either is NaN.
+inline F32 larger_or_second(F32 a, F32 b) { return a > b ? a : b; }
+
 // Lanes (1, 0, 3, 2, ...), (a0, b0, a1, b1, ...), and the same from the upper halves.
 inline F32 swap_pairs(F32 v) { return F32{v[1], v[0], v[3], v[2]}; }
 inline F32 zip_low(F32 a, F32 b) { return F32{a[0], b[0], a[1], b[1]}; }

@@ -12,6 +12,7 @@ namespace {
 typedef float F32 __attribute__((vector_size(KC_VECTOR_BYTES)));
 typedef int32_t I32 __attribute__((vector_size(KC_VECTOR_BYTES)));
 typedef uint32_t U32 __attribute__((vector_size(KC_VECTOR_BYTES)));
+typedef float Quad __attribute__((vector_size(16)));
 constexpr int kLanes = KC_VECTOR_BYTES / 4;
 
 // Element types, beside float.

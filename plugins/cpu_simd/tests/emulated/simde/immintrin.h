@@ -82,9 +82,14 @@ template <int Order>
 inline __m512 permuted(__m512 v) {
   return by_halves<__m512, __m256>(v, [](__m256 half) { return _mm256_permute_ps(half, Order); });
 }
+using Halves = Lanes<__m256, 2>;
+template <int Order>
+inline __m512 shuffled(__m512 a, __m512 b) {
+  const Halves x = as<Halves>(a), y = as<Halves>(b);
+  return as<__m512>(Halves{{_mm256_shuffle_ps(x.at[0], y.at[0], Order), _mm256_shuffle_ps(x.at[1], y.at[1], Order)}});
+}
 // SIMDe rounds the product, which the instruction does not.
 inline __m512 fused(__m512 a, __m512 b, __m512 c) {
-  using Halves = Lanes<__m256, 2>;
   const Halves x = as<Halves>(a), y = as<Halves>(b), z = as<Halves>(c);
   return as<__m512>(Halves{{_mm256_fmadd_ps(x.at[0], y.at[0], z.at[0]), _mm256_fmadd_ps(x.at[1], y.at[1], z.at[1])}});
 }
@@ -96,6 +101,8 @@ constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 }  // namespace gaps
 
 #undef _mm512_cvtps_ph
+#undef _mm512_extractf32x8_ps
+#undef _mm512_shuffle_ps
 #undef _mm512_fmadd_ps
 #undef _mm512_permute_ps
 #undef _mm512_permutex2var_ps
@@ -105,6 +112,8 @@ constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 #define _mm512_cvtps_epi32 gaps::rounded
 #define _mm512_fmadd_ps gaps::fused
 #define _mm512_permute_ps(v, order) gaps::permuted<order>(v)
+#define _mm512_shuffle_ps(a, b, order) gaps::shuffled<order>(a, b)
+#define _mm512_extractf32x8_ps(v, half) gaps::as<gaps::Halves>(v).at[half]
 #define _mm512_cvtepi32_ps gaps::converted<__m512, float, int32_t>
 #define _mm512_cvtepi8_epi32 gaps::converted<__m512i, int32_t, int8_t>
 #define _mm512_cvtepu8_epi32 gaps::converted<__m512i, uint32_t, uint8_t>

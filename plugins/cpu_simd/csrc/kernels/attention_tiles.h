@@ -1,0 +1,245 @@
+// The inner loops of attention: register-blocked products, and the steps of an online softmax.
+#pragma once
+
+#include "kernels/kernel.h"
+#include "simd/math.h"
+
+namespace kc {
+namespace {
+namespace tiles {
+
+#ifdef __aarch64__
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
+#endif
+
+// A panel is the query rows that are scored together, side by side in the lanes of kPanelVectors vectors.
+constexpr int kPanelVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
+constexpr int kPanel = kPanelVectors * kLanes;
+constexpr int kPanelKeys = kRegisters == 32 && kPanelVectors == 2 ? 8 : 6;
+constexpr int kFewRows = kRegisters / 16 + 2;  // times four vectors of sums, they leave room for the operands
+constexpr float kHidden = -__builtin_inff();
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls body with Count<count>, for a count from 1 to Most.
+template <int Most, class Body>
+KC_INLINE inline void with_count(int count, Body body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_count<Most - 1>(count, body);
+  body(Count<Most>{});
+}
+
+// Calls body(first, Count) on groups of at most kFewRows rows. None is a single row unless all are.
+template <class Body>
+KC_INLINE inline void for_row_groups(int rows, Body body) {
+  for (int row = 0, size; row < rows; row += size) {
+    size = rows - row == kFewRows + 1 ? kFewRows - 1 : smaller(kFewRows, rows - row);
+    with_count<kFewRows>(size, [&](auto count) KC_INLINE { body(row, count); });
+  }
+}
+
+// Rows of adjacent elements, `step` bytes apart, that can be read in whole vectors.
+struct Matrix {
+  const char* data;
+  int64_t step;
+
+  Matrix from(int64_t row) const { return {data + row * step, step}; }
+  template <class T>
+  const T* row(int64_t index) const {
+    return reinterpret_cast<const T*>(data + index * step);
+  }
+};
+
+// scores[key][lane] for `Keys` keys, from queries[feature][lane].
+template <int Keys, int Vectors>
+KC_INLINE inline void score_keys(const float* queries, Matrix keys, int64_t dim, float* scores) {
+  F32 sums[Keys][Vectors] = {};
+#pragma GCC unroll 2
+  for (int64_t d = 0; d < dim; ++d) {
+    F32 query[Vectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) query[j] = load(queries + d * kPanel + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < Keys; ++i) {
+      const F32 key = splat(keys.row<float>(i)[d]);
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = mul_add(key, query[j], sums[i][j]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < Keys; ++i)
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) store(scores + i * kPanel + j * kLanes, sums[i][j]);
+}
+
+// Reads and writes up to three keys more than `count`.
+template <int Vectors>
+__attribute__((noinline)) void score_panel(const float* queries, Matrix keys, int count, int64_t dim, float* scores) {
+  int key = 0;
+  for (; count - key > 4 && (count - key != 8 || kPanelKeys == 8); key += kPanelKeys)
+    score_keys<kPanelKeys, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
+  for (; key < count; key += 4) score_keys<4, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
+}
+
+// scores[row][key] from queries[row][feature], four keys at a time. Meanwhile `coming` is fetched, if it is given.
+template <int Rows, class T>
+__attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int count, int64_t dim, float* scores,
+                                          int pitch, Matrix coming, int64_t coming_bytes) {
+  for (int key = 0; key < count; key += 4) {
+    const T* rows[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) rows[i] = keys.row<T>(smaller(key + i, count - 1));
+    for (int64_t byte = 0; byte < coming_bytes; byte += 64)
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) prefetch(coming.data, (key + i) * coming.step + byte);
+    F32 sums[Rows][4] = {};
+    for (int64_t d = 0; d < dim; d += kLanes) {
+      F32 query[Rows];
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) query[r] = load(queries + r * dim + d);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        const F32 features = load(rows[i] + d);
+#pragma GCC unroll 4
+        for (int r = 0; r < Rows; ++r) sums[r][i] = mul_add(features, query[r], sums[r][i]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r)
+      write_as(scores + r * pitch + key, sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+  }
+}
+
+// Some rows' share of a block of keys: totals[row] = totals[row] * decay[row] + sum of weight(row, key) * values[key].
+struct Mixture {
+  const float* weights;
+  int row_step, key_step;
+  int count;
+  const float* decay;
+  float* totals;
+  int64_t width;  // of a row of totals: whole vectors
+};
+
+template <int Rows, int Vectors, class T, bool Fetch>
+__attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t column, Matrix values, Matrix coming) {
+  F32 sums[Rows][Vectors] = {};
+  const int64_t row_step = Fetch ? mixture.row_step : 1, key_step = Fetch ? 1 : mixture.key_step;
+  const float* weights = mixture.weights + row * row_step;
+  const int64_t count = mixture.count;
+#pragma GCC unroll 2
+  for (int64_t key = 0; key < count; ++key) {
+    if constexpr (Fetch)
+#pragma GCC unroll 4
+      for (size_t byte = 0; byte < Vectors * kLanes * sizeof(T); byte += 64)
+        prefetch(coming.data, key * coming.step + column * sizeof(T) + byte);
+    F32 weight[Rows];
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * row_step + key * key_step]);
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) {
+      const F32 value = load(values.row<T>(key) + column + j * kLanes);
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) sums[r][j] = mul_add(value, weight[r], sums[r][j]);
+    }
+  }
+  float* const totals = mixture.totals + row * mixture.width + column;
+  const int64_t width = mixture.width;
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) {
+    const F32 decay = splat(mixture.decay[row + r]);
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) {
+      float* total = totals + r * width + j * kLanes;
+      store(total, mul_add(load(total), decay, sums[r][j]));
+    }
+  }
+}
+
+// With `Fetch`, a row's weights are adjacent and `coming` is fetched meanwhile. Without, a key's weights are adjacent.
+template <class T, bool Fetch>
+void mix(const Mixture& mixture, int rows, Matrix values, Matrix coming = {}) {
+  for (int64_t column = 0; column < mixture.width;) {
+    const int64_t left = (mixture.width - column) / kLanes;
+    for_row_groups(rows, [&](int row, auto size) KC_INLINE {
+      constexpr int kRows = decltype(size)::value;
+      if (left >= 4) return mix_tile<kRows, 4, T, Fetch>(mixture, row, column, values, coming);
+      if (left >= 2) return mix_tile<kRows, 2, T, Fetch>(mixture, row, column, values, coming);
+      mix_tile<kRows, 1, T, Fetch>(mixture, row, column, values, coming);
+    });
+    column += (left >= 4 ? 4 : left >= 2 ? 2 : 1) * kLanes;
+  }
+}
+
+// e^x for x <= 0, or NaN. Rounding x log2(e) costs no more than rounding the score did. Weights under 1e-30 are zero,
+// since their products would be subnormal, and slow.
+KC_INLINE inline F32 weight_of(F32 x) {
+  constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
+  const F32 rounded = mul_add(x, splat(kLog2E), splat(kRounder));
+  const F32 r = mul_add(x, splat(kLog2E), kRounder - rounded);
+  const F32 power = polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
+  return (F32)((I32)(power * (F32)((U32)rounded << 23)) & ~(x < -69.f));
+}
+
+// A hidden key's score is dropped, even if it is NaN.
+inline F32 biased(F32 score, F32 bias) { return bias == kHidden ? bias : score + bias; }
+
+inline void transpose(F32 (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int stage = 1; stage < kLanes; stage *= 2) {
+    F32 zipped[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip_low(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip_high(rows[i], rows[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+// panel[column][lane] = combine(itself, rows[lane][column]) for kLanes rows, and whole vectors of columns.
+template <class Combine>
+void merge_transposed(const float* const* rows, int64_t columns, float* panel, Combine combine) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    F32 block[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) block[i] = load(rows[i] + column);
+    transpose(block);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      float* target = panel + (column + i) * kPanel;
+      store(target, combine(load(target), block[i]));
+    }
+  }
+}
+
+// The largest of `floor` and `count` vectors that are `step` floats apart. A NaN is passed over, and shows in its weight.
+inline F32 peak_of(const float* scores, int count, int step, F32 floor) {
+  F32 even = floor, odd = floor;
+  for (int i = 0; i < count; i += 2) {
+    even = larger_or_second(load(scores + i * step), even);
+    odd = larger_or_second(load(scores + smaller(i + 1, count - 1) * step), odd);
+  }
+  return larger_or_second(even, odd);
+}
+
+// Turns those scores into weights, and returns their sum.
+inline F32 weigh(float* scores, int count, int step, F32 peak) {
+  F32 sum = {};
+#pragma GCC unroll 2
+  for (int i = 0; i < count; ++i) {
+    const F32 weight = weight_of(load(scores + i * step) - peak);
+    store(scores + i * step, weight);
+    sum += weight;
+  }
+  return sum;
+}
+
+}  // namespace tiles
+}  // namespace
+}  // namespace kc
