@@ -21,6 +21,7 @@ from ._plugins.call import Call
 from ._plugins.hooks import hookimpl
 from ._plugins.records import PLUGIN_API_VERSION, Backend, Kernel
 from ._plugins.registry import register, unregister
+from ._profiles import tune
 from ._quantized import QuantizedWeight, quantize
 from ._selection.explanation import Candidate, Explanation
 from ._selection.settings import configure, use
@@ -34,5 +35,5 @@ __all__ = [
     "Op", "PluginWarning", "ProfileWarning", "QuantizedSpec", "QuantizedWeight", "TensorSpec", "Trace", "TraceRecord",
     "UnknownOpError",
     "backends", "configure", "define_op", "explain", "get_kernel", "has_kernel", "hookimpl", "ops", "quantize",
-    "register", "trace", "unregister", "use",
+    "register", "trace", "tune", "unregister", "use",
 ]  # fmt: skip

@@ -1,0 +1,131 @@
+"""One contest: every kernel is checked, those that are right are timed, and a challenger must win clearly."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median, quantiles
+
+import torch
+
+from .._calling.dispatch import entry_point
+from .._calling.queries import explain
+from .._contracts.op import Arguments, Op
+from .._errors import ArgumentError
+from .._selection.ranking import reference_kernel
+from .._timing import time_in_turns
+from ..testing._gradients import expected_gradients, leaves
+from ..testing._oracle import as_outputs
+from ..testing._tensors import tensors
+from ..testing._verification import Objection, objection_to, trainable, truth_of
+from .copies import twin, twins
+from .recording import Entry
+
+_HEAT_ROUNDS, _FINAL_ROUNDS = 5, 10
+_TURN_SECONDS = 0.002
+_OUTCLASSED = 2.0  # a kernel whose best time in the heat is this many times another's needs no more rounds
+_MARGIN = 0.95  # a challenger must take less than this share of the default's time, in three rounds of four
+
+Times = Mapping[str, Sequence[float]]
+
+
+@dataclass
+class Contest:
+    """Filled in as it goes, so that the faults found stay known if time runs out."""
+
+    entry: Entry
+    right: list[str] = field(default_factory=list)  # as ranked
+    faults: dict[str, str] = field(default_factory=dict)
+    times: dict[str, list[float]] = field(default_factory=dict)
+    skipped: str | None = None
+
+    def hold(self, banned: Collection[str], tick: Callable[[], object]) -> None:
+        """`tick` is called between steps, and may raise to end the contest."""
+        op = self.entry.op
+        reference = reference_kernel(op).kernel.id
+        self.right = [each for each in self.entry.kernels if each not in banned]
+        for sample in self.entry.samples.values():
+            explain(op.name, **sample)  # refuses a tensor whose storage has been freed since
+        for arguments, invented in _trials(self.entry):
+            if self.right not in ([], [reference]):
+                tick()
+                self._check(arguments, reference, invented, tick)
+        if len(self.right) > 1:
+            self._time(tick)
+
+    def _check(self, arguments: Arguments, reference: str, invented: bool, tick: Callable[[], object]) -> None:
+        op = self.entry.op
+        try:
+            truth = truth_of(op, arguments)
+        except ArgumentError:
+            if invented:  # the op has rules for its values
+                return
+            raise
+        gradients = expected_gradients(op, arguments, trainable(arguments)) if trainable(arguments) else None
+        objections: dict[str, Objection] = {}
+        for kernel in self.right:
+            tick()
+            # The reference is the definition: where rounding takes it past the tolerance, nothing better is known.
+            if kernel != reference and (found := objection_to(op, kernel, twins(arguments), truth, gradients)):
+                objections[kernel] = found
+        if objections and invented:
+            own = objection_to(op, reference, twins(arguments), truth, gradients)
+            if own and own.status == "failed":
+                return  # these values are too hard for the tolerance, and the workload never had them
+        self.right = [each for each in self.right if each not in objections]
+        self.faults |= {kernel: each.reason for kernel, each in objections.items() if each.status == "failed"}
+
+    def _time(self, tick: Callable[[], object]) -> None:
+        entry = self.entry
+        arguments = twins(next(iter(entry.samples.values())))
+        runs = {kernel: _runner(entry.op, kernel, arguments) for kernel in self.right}
+        timed = partial(time_in_turns, device=entry.device, turn_seconds=_TURN_SECONDS, after_round=tick)
+        tick()
+        times = timed(runs, rounds=_HEAT_ROUNDS)
+        best = min(map(min, times.values()))
+        finalists = {kernel: run for kernel, run in runs.items() if min(times[kernel]) < _OUTCLASSED * best}
+        if len(finalists) > 1:
+            for kernel, more in timed(finalists, rounds=_FINAL_ROUNDS).items():
+                times[kernel] += more
+        self.times = times
+
+
+def winner(ranked: Sequence[str], times: Times) -> str:
+    """The first kernel keeps its place unless another beats it beyond the noise; of those that do, likewise."""
+    best = ranked[0]
+    for challenger in ranked[1:]:
+        if _beats(times[challenger], times[best]):
+            best = challenger
+    return best
+
+
+def _beats(challenger: Sequence[float], holder: Sequence[float]) -> bool:
+    """Times at one index were taken together, so a slow moment of the machine cancels in their ratio."""
+    ratios = [mine / theirs for mine, theirs in zip(challenger, holder, strict=False)]
+    if len(ratios) > _HEAT_ROUNDS:
+        return quantiles(ratios, n=4)[2] < _MARGIN
+    heat = min(challenger[:_HEAT_ROUNDS]) * _OUTCLASSED <= min(holder[:_HEAT_ROUNDS])
+    return heat or (len(challenger) > len(holder) and median(ratios) < _MARGIN)
+
+
+def _trials(entry: Entry) -> Iterator[tuple[Arguments, bool]]:
+    """The samples, and the first again with random values as its first tensor: a dummy input of zeros hides faults."""
+    samples = list(entry.samples.values())
+    yield from ((each, False) for each in samples)
+    for name, tensor in tensors(samples[0])[:1]:
+        if tensor.is_floating_point() and samples[0][name] is tensor and 0 not in tensor.stride():
+            values = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+            changed = twin(tensor)
+            changed.detach().copy_(values)
+            yield samples[0] | {name: changed}, True
+
+
+def _runner(op: Op, kernel: str, arguments: Arguments) -> Callable[[], object]:
+    """A call that needs a gradient is timed with its backward pass."""
+    forward = partial(entry_point(op), backend=kernel, **arguments)
+    starts = [each for _, each in leaves(arguments, trainable(arguments))]
+
+    def both_ways() -> None:
+        if ends := [each for each in as_outputs(forward()) if each.requires_grad]:
+            torch.autograd.grad(ends, starts, [torch.ones_like(each) for each in ends], allow_unused=True)
+
+    return both_ways if starts else forward

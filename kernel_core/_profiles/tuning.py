@@ -1,0 +1,140 @@
+"""From a workload to a profile: record, hold the contests while time lasts, and write the winners."""
+
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from statistics import median
+from time import monotonic
+
+from .._errors import ArgumentError, ProfileWarning, bad_argument, kind_of, warn_caller
+from .._plugins.call import shown
+from .._plugins.records import canonical
+from .._selection.profiles.workload import Case
+from .._selection.profiles.writing import check_writable, write_profile
+from .._selection.settings import Use
+from .contest import Contest, winner
+from .isolation import as_recorded, random_state_kept
+from .recording import UNSTEERED, Entry, Recorder
+from .report import Result, Tuning, summary
+
+_NO_TIME = "the time budget ran out"
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def tuned(fn: Callable[[], object], path: str, budget: float, progress: bool) -> Tuning:
+    def say(line: str) -> None:
+        if progress:
+            print(line, file=sys.stderr, flush=True)
+
+    check_writable(path)
+    with random_state_kept():
+        recorder = _recorded(fn)
+        entries = sorted(recorder.entries.values(), key=lambda each: -each.work)
+        say(f"tuning {sum(each.calls for each in entries)} calls in {len(entries)} ranges, for up to {budget:g} s")
+        contests = _held(entries, monotonic() + budget, say)
+
+    results = [_result(each, _faults(each.entry, contests)) for each in contests]
+    # The backends of calls that were not tuned are recorded too, or strict mode would leave those to the reference.
+    untuned = [each.default.partition("/")[0] for each in results if each.skipped and each.default not in each.rejected]
+    write_profile(path, recorder.workload.sections(_choices(entries, results)), untuned)
+    tuning = Tuning(path, tuple(results))
+    say(summary(tuning))
+    _warn(tuning)
+    return tuning
+
+
+def _recorded(fn: Callable[[], object]) -> Recorder:
+    with Use(UNSTEERED), Recorder() as recorder:
+        result = fn()
+    if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        came = f"a function that returns {kind_of(result)}"
+        if not inspect.isasyncgen(result):
+            result.close()
+        raise bad_argument("fn", came, "one that does its work when called: use list() or asyncio.run()", of="tune")
+    return recorder
+
+
+def _held(entries: Sequence[Entry], deadline: float, say: Callable[[str], None]) -> list[Contest]:
+    def tick() -> None:
+        if monotonic() >= deadline:
+            raise _OutOfTime
+
+    contests: list[Contest] = []
+    for entry in entries:
+        contest = Contest(entry)
+        contests.append(contest)
+        try:
+            if entry.op.mutates and entry.call.needs_grad and len(entry.kernels) > 1:
+                contest.skipped = "a call that writes to its arguments and needs a gradient cannot be repeated"
+            else:
+                with as_recorded(entry):
+                    contest.hold(_faults(entry, contests), tick)
+        except _OutOfTime:
+            contest.skipped = _NO_TIME
+        except ArgumentError as error:  # the workload has since freed or changed a tensor that was not copied
+            contest.skipped = str(error)
+        if contest.skipped != _NO_TIME:
+            say(f"[{len(contests)}/{len(entries)}] {_result(contest, _faults(entry, contests))}")
+    return contests
+
+
+def _faults(entry: Entry, contests: Sequence[Contest]) -> dict[str, str]:
+    """A kernel that is wrong on one call of an op is trusted with none on that hardware."""
+    faults: dict[str, str] = {}
+    for contest in contests:
+        if contest.entry.op is entry.op and contest.entry.case[:2] == entry.case[:2]:
+            for kernel, fault in contest.faults.items():
+                if kernel in entry.kernels:
+                    faults.setdefault(kernel, f"on {_brief(contest.entry)}, {fault}")
+    return faults
+
+
+def _result(contest: Contest, faults: Mapping[str, str]) -> Result:
+    entry = contest.entry
+    right = [each for each in contest.right if each not in faults]
+    skipped = contest.skipped or (None if right else "no kernel gave a right result")
+    seconds = {kernel: median(times) for kernel, times in contest.times.items()}
+    best = None if skipped else winner(right, contest.times)
+    return Result(entry.op.name, _brief(entry), entry.calls, entry.kernels[0], best, seconds, faults, skipped)
+
+
+def _brief(entry: Entry) -> str:
+    given = [shown(each) for each in entry.call.values() if hasattr(each, "shape")]
+    if len(given) > 3:  # a fused op: what it writes to is what varies
+        given = [*given[:1], *(shown(entry.call[name]) for name in entry.op.mutates[:1]), "..."]
+    return f"{entry.op.name}({', '.join(given)})"
+
+
+def _choices(entries: Sequence[Entry], results: Sequence[Result]) -> dict[Case, tuple[tuple[str, ...], str]]:
+    """Where a case had several contests, a winner that accepted calls which another won is listed after that one."""
+    by_case: dict[Case, list[tuple[Entry, str]]] = {}
+    for entry, result in zip(entries, results, strict=True):
+        if result.winner:
+            by_case.setdefault(entry.case, []).append((entry, result.winner))
+    choices = {}
+    for case, won in by_case.items():
+        losses = Counter(kernel for entry, best in won for kernel in entry.kernels if kernel != best)
+        kernels = sorted(dict.fromkeys(best for _, best in won), key=losses.__getitem__)
+        choices[case] = (tuple(map(canonical, kernels)), next(iter(won[0][0].samples)))
+    return choices
+
+
+def _warn(tuning: Tuning) -> None:
+    faults = {(each.op, kernel): fault for each in tuning.results for kernel, fault in each.rejected.items()}
+    messages = [
+        f"tune rejected {kernel} for {op}: {fault}. Calls that the profile does not list may still run it; "
+        f"disable={{'{op}': '{kernel}'}} prevents that."
+        for (op, kernel), fault in faults.items()
+    ]
+    for reason, count in Counter(each.skipped for each in tuning.results if each.skipped).items():
+        messages.append(f"the profile {tuning.path} leaves out {count} of {len(tuning.results)} ranges: {reason}")
+    if not tuning.results:
+        messages.append(
+            f"the profile {tuning.path} pins nothing: fn() called no op in this thread"
+        )
+    for message in messages:
+        warn_caller(message, ProfileWarning)

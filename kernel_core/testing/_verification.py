@@ -1,0 +1,111 @@
+"""One kernel on one call, held against the oracle: what must pass before anything is timed."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from .._calling.dispatch import entry_point
+from .._calling.queries import explain
+from .._contracts.op import Arguments, Op
+from .._errors import ArgumentError, KernelCoreError, NoKernelError
+from ._gradients import Gradients, leaves
+from ._oracle import Expected, as_outputs, copied, expected_outputs, wrong_form, wrong_values
+from ._tensors import tensors
+
+
+class Truth(NamedTuple):
+    outputs: list[Expected]
+    written: list[Expected]  # the tensors that the op mutates, afterwards
+
+
+class Objection(NamedTuple):
+    status: Literal["declined", "failed"]
+    reason: str
+
+
+def truth_of(op: Op, arguments: Arguments) -> Truth:
+    checked = op.checked(op.bind((), arguments))
+    try:
+        if op.check_data:
+            op.check_data(copied(checked))
+        expected = expected_outputs(op, checked, written=True)
+    except KernelCoreError:
+        raise
+    except Exception as error:  # a plugin's op has no checks but those of its body
+        raise ArgumentError(f"{op.name}: its reference cannot run these arguments: {_summary(error)}") from None
+    count = len(expected) - len(_written(op, checked))
+    return Truth(expected[:count], expected[count:])
+
+
+def objection_to(
+    op: Op, kernel: str, arguments: Arguments, truth: Truth, gradients: Gradients | None = None
+) -> Objection | None:
+    """Run the kernel with this id on `arguments`, which a faulty one may damage. None if it is right.
+
+    `gradients` are those of the arguments that require one.
+    """
+    inputs = [(name, each) for name, each in tensors(arguments, packed=True) if name not in op.mutates]
+    kept = [each.detach().clone() for _, each in inputs]
+    _spoil_free_memory(truth, inputs[0][1].device if inputs else torch.device("cpu"))
+    try:
+        result = entry_point(op)(backend=kernel, **arguments)
+        problem = _wrong(op, result, arguments, truth)
+        if gradients and not problem:
+            problem = _wrong_gradients(as_outputs(result), arguments, gradients)
+    except NoKernelError as error:  # it raised KernelUnavailable
+        reasons = [each.reason for each in explain(op.name, backend=kernel, **arguments).candidates if each.reason]
+        return Objection("declined", reasons[0]) if reasons else Objection("failed", _summary(error))
+    except Exception as error:
+        return Objection("failed", f"raised {_summary(error)}")
+    for (name, now), before in zip(inputs, kept, strict=True):
+        if now.shape != before.shape or not (
+            now.equal(before) or ((now == before) | (now.isnan() & before.isnan())).all()
+        ):
+            problem = problem or f"wrote to its input '{name}'"
+    return Objection("failed", problem) if problem else None
+
+
+def trainable(arguments: Arguments) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for name, each in tensors(arguments) if each.requires_grad))
+
+
+def _spoil_free_memory(truth: Truth, device: torch.device) -> None:
+    """A kernel that leaves its output unwritten may be handed the block that held another kernel's right result."""
+    for expected in truth.outputs:
+        size = expected.values.numel() * expected.dtype.itemsize
+        blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for _ in range(4)]  # NaN, or -1
+        del blocks
+
+
+def _written(op: Op, arguments: Arguments) -> list[tuple[str, torch.Tensor]]:
+    return [(name, each) for name, each in tensors(op.bind((), arguments)) if name in op.mutates]
+
+
+def _wrong(op: Op, result: Any, arguments: Arguments, truth: Truth) -> str | None:
+    outputs = as_outputs(result)
+    if len(outputs) != len(truth.outputs):
+        return f"gave {len(outputs)} outputs, expected {len(truth.outputs)}"
+    for index, (output, expected) in enumerate(zip(outputs, truth.outputs, strict=True)):
+        if problem := wrong_form(output, expected, contiguous=op.body is None) or wrong_values(output, expected):
+            return f"output {index}: {problem}"
+    for (name, tensor), expected in zip(_written(op, arguments), truth.written, strict=True):
+        if problem := wrong_values(tensor, expected):
+            return f"argument '{name}': {problem}"
+    return None
+
+
+def _wrong_gradients(outputs: list[torch.Tensor], arguments: Arguments, gradients: Gradients) -> str | None:
+    ends = [outputs[index] for index in gradients.incoming]
+    if not all(each.requires_grad for each in ends):
+        return "an output has no gradient, though the kernel is declared differentiable"
+    starts = leaves(arguments, trainable(arguments))
+    incoming = [each.to(end.device, copy=True) for each, end in zip(gradients.incoming.values(), ends, strict=True)]
+    found = torch.autograd.grad(ends, [each for _, each in starts], incoming, materialize_grads=True)
+    for (name, _), gradient, expected in zip(starts, found, gradients.expected, strict=True):
+        if problem := wrong_values(gradient, expected):
+            return f"the gradient of '{name}': {problem}"
+    return None
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
