@@ -42,27 +42,28 @@ inline char* address(const View& view, int64_t batch, int64_t head, int64_t inde
   return view.data + batch * view.strides[0] + head * view.strides[1] + index * view.strides[2];
 }
 
-// Copies `rows` runs of `count` elements along a view's last dimension into float32, padded with zeros to whole vectors.
-__attribute__((noinline)) void copy_rows(const View& view, const char* source, int64_t rows, int64_t count,
-                                         float* target, int64_t pitch) {
-  const int64_t step = view.strides[2], stride = view.strides[3];
-  with_float_type(view.dtype, [&](auto element) {
-    using T = decltype(element);
-    for (int64_t row = 0; row < rows; ++row) {
-      const char* from = source + row * step;
-      float* to = target + row * pitch;
-      if (stride == sizeof(T)) {
-        for_each_vector(count, [=](int64_t i, auto lanes) KC_INLINE {
-          store(to + i, load(reinterpret_cast<const T*>(from) + i, lanes));
-        });
-        continue;
-      }
-      for (int64_t i = 0; i < count; i += kLanes) {
-        T values[kLanes] = {};
-        for (int j = 0; j < smaller(kLanes, count - i); ++j) values[j] = read_as<T>(from + (i + j) * stride);
-        store(to + i, load(values));
-      }
+template <class T>
+__attribute__((noinline)) void copy_rows_of(Matrix source, int64_t stride, int64_t rows, int64_t count, float* target,
+                                            int64_t pitch, float factor) {
+  for (int64_t row = 0; row < rows; ++row, target += pitch) {
+    const T* from = source.row<T>(row);
+    if (stride == sizeof(T)) {
+      for_each_vector(count, [=](int64_t i, auto lanes) KC_INLINE { store(target + i, load(from + i, lanes) * factor); });
+      continue;
     }
+    for (int64_t i = 0; i < count; i += kLanes) {
+      T values[kLanes] = {};
+      for (int j = 0; j < smaller(kLanes, count - i); ++j) values[j] = read_as<T>(source.from(row).data + (i + j) * stride);
+      store(target + i, load(values) * factor);
+    }
+  }
+}
+
+// Copies `rows` runs of `count` elements along a view's last dimension into float32, padded to whole vectors.
+inline void copy_rows(const View& view, const char* source, int64_t rows, int64_t count, float* target, int64_t pitch,
+                      float factor = 1) {
+  with_float_type(view.dtype, [&](auto element) {
+    copy_rows_of<decltype(element)>({source, view.strides[2]}, view.strides[3], rows, count, target, pitch, factor);
   });
 }
 
@@ -91,6 +92,26 @@ struct Plan : Attention {
   int64_t task_rows = kTaskRows, row_blocks, part_keys, parts, tasks;
 };
 
+// A query of a query head. `key_head` counts through all samples, and `row` through the plan's rows.
+struct Row {
+  Row(const Plan& plan, int64_t key_head, int64_t row)
+      : sample(key_head / plan.k.shape[1]),
+        head(key_head % plan.k.shape[1]),
+        group(plan.group),
+        query(row / group),
+        member(row % group) {}
+
+  char* in(const View& view) const { return address(view, sample, head * group + member, query); }
+
+  void advance() {
+    if (++member < group) return;
+    member = 0;
+    ++query;
+  }
+
+  int64_t sample, head, group, query, member;
+};
+
 // One thread's memory, and the state of the rows that it is working on.
 class Worker {
  public:
@@ -112,11 +133,12 @@ class Worker {
     const int64_t first = (plan_.row_blocks - 1 - block) * plan_.task_rows;
     const int64_t begin = plan_.reach.begin + part * plan_.part_keys;
     const int64_t head = task / plan_.parts / plan_.row_blocks;
-    accumulate(head, first, smaller(plan_.task_rows, plan_.rows - first), {begin, begin + plan_.part_keys});
-    for (int r = 0; r < rows_; ++r) {
+    Row row(plan_, head, first);
+    accumulate(row, smaller(plan_.task_rows, plan_.rows - first), {begin, begin + plan_.part_keys});
+    for (int r = 0; r < rows_; ++r, row.advance()) {
       float* totals = totals_ + r * plan_.width;
       if (plan_.parts == 1) {
-        finish(head, first + r, totals, sums_[r]);
+        finish(row, totals, sums_[r]);
         continue;
       }
       float* partial = partials + ((head * plan_.rows + first + r) * plan_.parts + part) * partial_size(plan_);
@@ -138,38 +160,32 @@ class Worker {
       sum += weight[0] * part[width + 1];
       for (int64_t i = 0; i < width; i += kLanes) store(totals_ + i, mul_add(load(part + i), weight, load(totals_ + i)));
     }
-    finish(row / plan_.rows, row % plan_.rows, totals_, sum);
+    finish(Row(plan_, row / plan_.rows, row % plan_.rows), totals_, sum);
   }
 
  private:
-  // `head` counts through the key heads of all samples.
-  char* row_of(const View& view, int64_t head, int64_t row) const {
-    const int64_t key_heads = plan_.k.shape[1];
-    return address(view, head / key_heads, head % key_heads * plan_.group + row % plan_.group, row / plan_.group);
-  }
-
-  void finish(int64_t head, int64_t row, const float* totals, float sum) {
+  void finish(const Row& row, const float* totals, float sum) {
     F32 probe = {};
     for (int64_t i = 0; i < plan_.width; i += kLanes) probe += load(totals + i) * 0.f;
     if (sum_lanes(probe) != 0 && sum == sum) {
       // A weight of zero times a hidden value that is not finite is NaN. The row is done again without such values.
       if (!careful_) careful_ = new (Place{take<Worker>(scratch_, 1)}) Worker(plan_, 1, scratch_);
       careful_->clears_hidden_ = true;
-      careful_->accumulate(head, row, 1, plan_.reach);
+      careful_->accumulate(row, 1, plan_.reach);
       totals = careful_->totals_;
       sum = careful_->sums_[0];
     }
     const F32 factor = splat(sum == 0 ? 0.f : 1 / sum);
     with_float_type(plan_.out.dtype, [&](auto element) {
-      auto* out = reinterpret_cast<decltype(element)*>(row_of(plan_.out, head, row));
+      auto* out = reinterpret_cast<decltype(element)*>(row.in(plan_.out));
       for_each_vector(plan_.v.shape[3], [=](int64_t i, auto lanes) KC_INLINE {
         store(out + i, load(totals + i) * factor, lanes);
       });
     });
   }
 
-  __attribute__((noinline)) void accumulate(int64_t head, int64_t first, int rows, Span part) {
-    begin_rows(head, first, rows);
+  __attribute__((noinline)) void accumulate(const Row& first, int rows, Span part) {
+    begin_rows(first, rows);
     const Span keys = part.within({bands_[0].begin, bands_[rows - 1].end});
     for (int64_t key = keys.begin; key < keys.end; key += kBlock) {
       block_ = keys.within({key, key + kBlock});
@@ -187,23 +203,23 @@ class Worker {
     }
   }
 
-  void begin_rows(int64_t head, int64_t first, int rows) {
-    const int64_t dim = plan_.dim, key_heads = plan_.k.shape[1];
+  void begin_rows(Row row, int rows) {
+    const int64_t dim = plan_.dim;
+    const int lanes = in_panels_ ? ceil_div(rows, kPanel / 2) * (kPanel / 2) : rows;
     rows_ = rows;
-    keys_ = {address(plan_.k, head / key_heads, head % key_heads, 0), plan_.k.strides[2]};
-    values_ = {address(plan_.v, head / key_heads, head % key_heads, 0), plan_.v.strides[2]};
+    keys_ = {address(plan_.k, row.sample, row.head, 0), plan_.k.strides[2]};
+    values_ = {address(plan_.v, row.sample, row.head, 0), plan_.v.strides[2]};
     __builtin_memset(totals_, 0, rows * plan_.width * sizeof(float));
     const float* staged[kLanes];
     // Lanes beyond the last row repeat it.
-    for (int r = 0; r < (in_panels_ ? ceil_div(rows, kPanel / 2) * (kPanel / 2) : rows); ++r) {
-      const int64_t row = first + smaller(r, rows - 1);
+    for (int r = 0; r < lanes; ++r) {
+      if (r && r < rows) row.advance();
       peaks_[r] = kNoPeak;
       sums_[r] = 0;
-      bands_[r] = plan_.band(row / plan_.group);
-      if (biases_) masks_[r] = row_of(plan_.mask, head, row);
+      bands_[r] = plan_.band(row.query);
+      if (biases_) masks_[r] = row.in(plan_.mask);
       float* query = in_panels_ ? staging_ + r % kLanes * dim : queries_ + r * dim;
-      copy_rows(plan_.q, row_of(plan_.q, head, row), 1, plan_.q.shape[3], query, 0);
-      for (int64_t i = 0; i < dim; i += kLanes) store(query + i, load(query + i) * plan_.scale);
+      copy_rows(plan_.q, row.in(plan_.q), 1, plan_.q.shape[3], query, 0, plan_.scale);
       staged[r % kLanes] = query;
       if (!in_panels_ || r % kLanes != kLanes - 1) continue;
       float* panel = queries_ + r / kPanel * kPanel * dim + r % kPanel / kLanes * kLanes;
@@ -224,6 +240,8 @@ class Worker {
       const char* source = masks_[row + r] + span.begin * mask.strides[3];
       float* biases = biases_ + r * kPitch;
       bias_rows_[r] = biases;
+      // A block's rows lie too far apart for the hardware to foresee the next one's.
+      for (int i = 0; i < kBlock; i += 16) prefetch(source, (count + i) * mask.strides[3]);
       if (mask.dtype != kBool)
         copy_rows(mask, source, 1, count, biases, 0);
       else
@@ -313,11 +331,14 @@ class Worker {
     const bool in_place = is_readable_in_place(plan_.k) && is_readable_in_place(plan_.v) && !clears_hidden_;
     Matrix keys = keys_.from(seen.begin), values = values_.from(seen.begin);
     if (!in_place) copy_block(seen, keys, values);
+    const int value_bytes = in_place ? plan_.width * plan_.v.strides[3] : 0;
+    const int share = (value_bytes + row_groups(rows_) - 1) / row_groups(rows_);
+    Lookahead coming_values(values, value_bytes, count);
     with_float_type(in_place ? plan_.k.dtype : kF32, [&](auto element) {
       for_row_groups(rows_, [&](int row, auto size) KC_INLINE {
-        score_rows<decltype(size)::value, decltype(element)>(queries_ + row * plan_.dim, keys, count, plan_.dim,
-                                                             scores_ + row * kPitch, kPitch, values,
-                                                             in_place && !row ? plan_.width * plan_.v.strides[3] : 0);
+        const auto score = score_rows<decltype(size)::value, decltype(element)>;
+        score(queries_ + row * plan_.dim, keys, count, plan_.dim, scores_ + row * kPitch, kPitch,
+              coming_values.share(share), share);
       });
     });
     float decay[kPanel];
@@ -336,8 +357,10 @@ class Worker {
       peaks_[r] = peak;
       sums_[r] = sums_[r] * decay[r] + sum_lanes(weigh(scores, vectors, kLanes, splat(peak)));
     }
+    const Mixture mixture = {scores_, kPitch, 1, count, decay, totals_, plan_.width};
+    const Lookahead coming_keys(keys_.from(seen.end), plan_.dim * plan_.k.strides[3], count);
     with_float_type(in_place ? plan_.v.dtype : kF32, [&](auto element) {
-      mix<decltype(element), true>({scores_, kPitch, 1, count, decay, totals_, plan_.width}, rows_, values, keys_.from(seen.end));
+      mix<decltype(element), true>(mixture, rows_, values, coming_keys);
     });
   }
 

@@ -43,6 +43,8 @@ KC_INLINE inline void for_row_groups(int rows, Body body) {
   }
 }
 
+inline int row_groups(int rows) { return (rows + kFewRows - 1) / kFewRows; }
+
 // Rows of adjacent elements, `step` bytes apart, that can be read in whole vectors.
 struct Matrix {
   const char* data;
@@ -53,6 +55,24 @@ struct Matrix {
   const T* row(int64_t index) const {
     return reinterpret_cast<const T*>(data + index * step);
   }
+};
+
+// Shares out the prefetching of a block's rows among passes over another block, so that memory is never idle.
+class Lookahead {
+ public:
+  Lookahead(Matrix coming, int64_t row_bytes, int count) : next_(coming), count_(count), dense_(coming.step == row_bytes) {}
+
+  // For a pass that fetches `bytes` bytes for each key. Adjacent rows are fetched in the order of their addresses.
+  Matrix share(int64_t bytes) {
+    const Matrix result = {next_.data, dense_ ? bytes : next_.step};
+    next_.data += dense_ ? bytes * count_ : bytes;
+    return result;
+  }
+
+ private:
+  Matrix next_;
+  int count_;
+  bool dense_;
 };
 
 // scores[key][lane] for `Keys` keys, from queries[feature][lane].
@@ -86,7 +106,7 @@ __attribute__((noinline)) void score_panel(const float* queries, Matrix keys, in
   for (; key < count; key += 4) score_keys<4, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
 }
 
-// scores[row][key] from queries[row][feature], four keys at a time. Meanwhile `coming` is fetched, if it is given.
+// scores[row][key] from queries[row][feature], four keys at a time. For each, `coming_bytes` are fetched.
 template <int Rows, class T>
 __attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int count, int64_t dim, float* scores,
                                           int pitch, Matrix coming, int64_t coming_bytes) {
@@ -94,9 +114,11 @@ __attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int
     const T* rows[4];
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) rows[i] = keys.row<T>(smaller(key + i, count - 1));
-    for (int64_t byte = 0; byte < coming_bytes; byte += 64)
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) prefetch(coming.data, (key + i) * coming.step + byte);
+    if (coming.step == coming_bytes)
+      for (int64_t byte = 0; byte < 4 * coming_bytes; byte += 64) prefetch(coming.data, key * coming.step + byte);
+    else
+      for (int i = key; i < key + 4; ++i)
+        for (int64_t byte = 0; byte < coming_bytes; byte += 64) prefetch(coming.data, i * coming.step + byte);
     F32 sums[Rows][4] = {};
     for (int64_t d = 0; d < dim; d += kLanes) {
       F32 query[Rows];
@@ -136,7 +158,7 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
     if constexpr (Fetch)
 #pragma GCC unroll 4
       for (size_t byte = 0; byte < Vectors * kLanes * sizeof(T); byte += 64)
-        prefetch(coming.data, key * coming.step + column * sizeof(T) + byte);
+        prefetch(coming.data, key * coming.step + byte);
     F32 weight[Rows];
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * row_step + key * key_step]);
@@ -162,16 +184,18 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
 
 // With `Fetch`, a row's weights are adjacent and `coming` is fetched meanwhile. Without, a key's weights are adjacent.
 template <class T, bool Fetch>
-void mix(const Mixture& mixture, int rows, Matrix values, Matrix coming = {}) {
-  for (int64_t column = 0; column < mixture.width;) {
-    const int64_t left = (mixture.width - column) / kLanes;
+void mix(const Mixture& mixture, int rows, Matrix values, Lookahead coming = {{}, 0, 0}) {
+  for (int64_t column = 0, vectors; column < mixture.width; column += vectors * kLanes) {
+    vectors = (mixture.width - column) / kLanes;
+    vectors = vectors >= 4 ? 4 : vectors >= 2 ? 2 : 1;
+    const int bytes = Fetch ? static_cast<int>(vectors * kLanes * sizeof(T) + row_groups(rows) - 1) / row_groups(rows) : 0;
     for_row_groups(rows, [&](int row, auto size) KC_INLINE {
       constexpr int kRows = decltype(size)::value;
-      if (left >= 4) return mix_tile<kRows, 4, T, Fetch>(mixture, row, column, values, coming);
-      if (left >= 2) return mix_tile<kRows, 2, T, Fetch>(mixture, row, column, values, coming);
-      mix_tile<kRows, 1, T, Fetch>(mixture, row, column, values, coming);
+      const auto tile = vectors == 4   ? mix_tile<kRows, 4, T, Fetch>
+                        : vectors == 2 ? mix_tile<kRows, 2, T, Fetch>
+                                       : mix_tile<kRows, 1, T, Fetch>;
+      tile(mixture, row, column, values, coming.share(bytes));
     });
-    column += (left >= 4 ? 4 : left >= 2 ? 2 : 1) * kLanes;
   }
 }
 
