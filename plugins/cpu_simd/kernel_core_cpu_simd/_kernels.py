@@ -8,13 +8,12 @@ import torch
 import kernel_core as kc
 
 from ._native import variants
+from ._torch_routes import TORCH_ROUTES
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _parameters_leave_the_sum(call: kc.Call) -> str | None:
-    if call["a"].dtype != torch.int8:
-        return f"a is {str(call['a'].dtype).removeprefix('torch.')}, and the kernel multiplies int8 by int8"
     for name, depth_axis in (("a_scale", -1), ("a_zero", -1), ("b_scale", -2), ("b_zero", -2)):
         if call[name] is not None and (1, 1, *call[name].shape)[depth_axis] != 1:
             return f"{name} varies along K, and the kernel takes one for each row of a or column of b"
@@ -26,7 +25,9 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "add_rms_norm": dict(dtypes=_FLOATS),
     "attention": dict(dtypes=_FLOATS),
     "gated_activation": dict(dtypes=_FLOATS),
-    "quantized_matmul": dict(accepts=_parameters_leave_the_sum),
+    "linear": dict(dtypes=_FLOATS),
+    "quantized_linear": dict(dtypes=_FLOATS),
+    "quantized_matmul": dict(dtypes={"a": (torch.int8, *_FLOATS)}, accepts=_parameters_leave_the_sum),
     "rms_norm": dict(dtypes=_FLOATS),
     "rope": dict(dtypes=_FLOATS),
 }
@@ -41,7 +42,7 @@ def kernels_for(op: str) -> list[kc.Kernel]:
         for name, variant, features, fn in variants
         if name == op
     ]
-    return kernels or [_not_built(op)]
+    return [*(kernels or [_not_built(op)]), *TORCH_ROUTES.get(op, ())]
 
 
 def _not_built(op: str) -> kc.Kernel:

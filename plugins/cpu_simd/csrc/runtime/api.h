@@ -39,6 +39,12 @@ struct View {
   const int64_t* strides;  // in bytes
 };
 
+// The fields of a kernel_core.QuantizedWeight. Nothing has checked that they agree: read_weight does.
+struct QuantizedFields {
+  View codes, scales;
+  int64_t outputs, inputs, bits, group_size, version;
+};
+
 bool is_contiguous(const View& view);
 // The last dimension's size and stride. A 0-D tensor is a row of one.
 int64_t width(const View& view);
@@ -74,6 +80,8 @@ class Call {
 
   View tensor(const char* name, DTypes allowed);
   View optional_tensor(const char* name, DTypes allowed);
+  bool is_quantized(const char* name);
+  QuantizedFields quantized(const char* name);
   bool is_none(const char* name);
   double number(const char* name);
   int64_t integer(const char* name);
@@ -95,6 +103,7 @@ class Call {
 
  private:
   _object* argument(const char* name);
+  View input(_object* object, const char* name, DTypes allowed);
   View read(_object* object, const char* name, DTypes allowed);
   void require_storage(_object* object, const View& view);
   [[noreturn]] void wrong_type(const char* name, const char* expected, _object* got);

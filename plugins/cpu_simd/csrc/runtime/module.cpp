@@ -64,6 +64,7 @@ PyModuleDef module_definition = {
 
 PyObject* create_module() {
   import_torch();
+  import_quantized_weight();
   watch_for_forks();
   Owned module(checked(PyModule_Create(&module_definition)));
   const Owned variants(checked(PyList_New(0)));

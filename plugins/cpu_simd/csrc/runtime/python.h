@@ -57,6 +57,7 @@ struct Torch {
 };
 extern Torch torch;
 void import_torch();
+void import_quantized_weight();
 
 void watch_for_forks();
 

@@ -166,8 +166,9 @@ void Call::require_storage(PyObject* object, const View& view) {
     fail("%s reaches beyond its storage of %lld bytes", view.name, static_cast<long long>(size));
 }
 
-View Call::tensor(const char* name, DTypes allowed) {
-  PyObject* object = argument(name);
+View Call::tensor(const char* name, DTypes allowed) { return input(argument(name), name, allowed); }
+
+View Call::input(PyObject* object, const char* name, DTypes allowed) {
   const View view = read(object, name, allowed);
   if (view.numel == 0) return view;
   require_storage(object, view);

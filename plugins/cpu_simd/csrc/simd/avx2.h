@@ -42,19 +42,66 @@ inline U16 narrow(U32 v) {
 inline F32 from_half(U16 v) { return _mm256_cvtph_ps(v); }
 inline U16 to_half(F32 v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
-// Operands are widened to 16 bits, because the 8-bit multiply (maddubs) saturates at -128 and 127.
-using DotLeft = int16_t;
-using DotRight = __m128i;
-constexpr int kDotBias = 0;
 constexpr int kRegisters = 16;
 
-inline I32 expand(DotRight right) { return (I32)_mm256_cvtepi8_epi16(right); }
-inline I32 dot(I32 sums, I32 left, I32 right) { return sums + (I32)_mm256_madd_epi16((__m256i)left, (__m256i)right); }
+#define KC_HAS_DOT
 
-inline int32_t sum_lanes(I32 v) {
-  __m128i sums = _mm_add_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
-  sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4e));
-  return _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xb1)));
+// Keeps the compiler from regrouping a tile's integer sums, after which they no longer fit the registers.
+inline U32 in_register(U32 v) {
+  asm("" : "+x"(v));
+  return v;
+}
+
+template <int Bits>
+struct Dot;
+
+// The 8-bit multiply (maddubs) would saturate, so operands have 16 bits: inputs 0 and 2 of a word, then 1 and 3.
+// A code fills the low byte and a level the high one.
+template <>
+struct Dot<8> {
+  static constexpr int kParts = 2, kUnit = 256;
+
+  static uint32_t arrange(const int8_t* levels, int count, char* target) {
+    const __m128i order = _mm_setr_epi8(-1, 0, -1, 2, -1, 1, -1, 3, -1, 4, -1, 6, -1, 5, -1, 7);
+    __m128i own = _mm_setzero_si128();
+    for (int k = 0; k < count; k += 8) {
+      const __m128i words = _mm_shuffle_epi8(_mm_cvtsi64_si128(read_as<int64_t>(levels + k)), order);
+      write_as(target + 2 * k, words);
+      own = _mm_add_epi32(own, _mm_madd_epi16(words, _mm_srli_epi64(words, 32)));
+    }
+    return _mm_cvtsi128_si32(_mm_add_epi32(own, _mm_unpackhi_epi64(own, own)));
+  }
+  static int32_t start(int32_t sum) { return static_cast<int32_t>(-128u * kUnit * sum); }
+  static U32 part(U32 codes, int index) {
+    return index ? (U32)_mm256_srli_epi16((__m256i)codes, 8) : codes & 0x00ff00ff;
+  }
+  static U32 add(U32 sums, U32 codes, U32 levels) {
+    return in_register(sums + (U32)_mm256_madd_epi16((__m256i)codes, (__m256i)levels));
+  }
+  static U32 finish(U32 sums) { return sums; }
+};
+
+// A lane holds two 16-bit sums, each of 16 products of at most 15 * 127.
+template <>
+struct Dot<4> {
+  static constexpr int kParts = 2, kUnit = 1;
+
+  static uint32_t arrange(const int8_t* levels, int count, char* target) {
+    for (int k = 0; k < count; k += 8) __builtin_memcpy(target + k, levels + k, 8);
+    return 0;
+  }
+  static int32_t start(int32_t sum) { return static_cast<uint16_t>(-8 * sum); }
+  static U32 part(U32 codes, int index) { return codes >> 4 * index & 0x0f0f0f0f; }
+  static U32 add(U32 sums, U32 codes, U32 levels) {
+    return in_register((U32)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)levels)));
+  }
+  static U32 finish(U32 sums) { return (U32)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+};
+
+constexpr bool kPairsProducts = true;
+
+inline I32 read_levels(const int8_t* source) {
+  return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_as<int64_t>(source)));
 }
 
 }  // namespace

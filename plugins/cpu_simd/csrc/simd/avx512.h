@@ -18,6 +18,8 @@ namespace {
 
 using U16 = __m256i;
 
+constexpr int kRegisters = 32;
+
 inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 inline float sum_lanes(F32 v) { return _mm512_reduce_add_ps(v); }
 

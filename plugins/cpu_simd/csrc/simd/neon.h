@@ -28,6 +28,34 @@ inline U16 to_half(F32 v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 
 constexpr int kRegisters = 32;
 
+#define KC_HAS_DOT
+
+// avx512_vnni.h describes these. sdot multiplies signed by signed: an 8-bit code loses its offset with its top bit,
+// and a 4-bit one fits as it is.
+template <int Bits>
+struct Dot {
+  static constexpr int kParts = 8 / Bits, kUnit = 1;
+
+  static uint32_t arrange(const int8_t* levels, int count, char* target) {
+    for (int k = 0; k < count; k += 8) __builtin_memcpy(target + k, levels + k, 8);
+    return 0;
+  }
+  static int32_t start(int32_t sum) { return Bits == 8 ? 0 : -8 * sum; }
+  static U32 part(U32 codes, int index) {
+    return Bits == 8 ? codes ^ 0x80808080 : index ? (U32)vshrq_n_u8((uint8x16_t)codes, 4) : codes & 0x0f0f0f0f;
+  }
+  static U32 add(U32 sums, U32 codes, U32 levels) {
+    return (U32)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)levels);
+  }
+  static U32 finish(U32 sums) { return sums; }
+};
+
+constexpr bool kPairsProducts = false;
+
+inline I32 read_levels(const int8_t* source) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read_as<uint32_t>(source)))));
+}
+
 }  // namespace
 }  // namespace kc
 

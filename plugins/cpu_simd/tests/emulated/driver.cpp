@@ -140,6 +140,15 @@ View Call::tensor(const char* name, DTypes allowed) {
 }
 
 View Call::optional_tensor(const char* name, DTypes allowed) { return is_none(name) ? View{} : tensor(name, allowed); }
+bool Call::is_quantized(const char* name) { return request.values.count(std::string(name) + ".codes"); }
+
+QuantizedFields Call::quantized(const char* name) {
+  const auto member = [&](const char* field) { return value_of(std::string(name) + "." + field).name.c_str(); };
+  return {tensor(member("codes"), kU8), tensor(member("scales"), kBF16), integer(member("shape.0")),
+          integer(member("shape.1")),   integer(member("bits")),         integer(member("group_size")),
+          integer(member("version"))};
+}
+
 bool Call::is_none(const char* name) { return value_of(name).kind == "NoneType"; }
 double Call::number(const char* name) { return std::strtod(value_of(name).text.c_str(), nullptr); }
 int64_t Call::integer(const char* name) { return std::stoll(value_of(name, "int").text); }

@@ -1,0 +1,194 @@
+// x @ weight.T, for kernels to build on. In namespace matmul:
+//
+//   const Weight weight = read_weight(call, "weight");
+//   Input input(call.scratch, rows, quantize_input, weight);  // or several weights of one width
+//   input.set_row(row, floats);                               // for each row, from any thread
+//   multiply(weight, input, {0, rows}, {0, weight.outputs}, {out, pitch});
+//
+// multiply and multiply_blocks run on the calling thread. parallel_multiply spreads one product over the threads.
+#pragma once
+
+#include "kernels/matmul/rounded.h"
+#include "kernels/matmul/streams.h"
+
+namespace kc {
+namespace {
+namespace matmul {
+
+// Rows in the form that their weights multiply fastest: rounded to int8 if that is allowed, the target has integer dot
+// products and the weights are quantized alike; otherwise float32.
+class Input {
+ public:
+  template <class... More>
+  Input(Arena& arena, int64_t rows, bool may_round, const Weight& weight, const More&... more) : width_(weight.inputs) {
+#ifdef KC_HAS_DOT
+    length_ = rounding_length(weight);
+    if (may_round && ((more.bits == weight.bits && rounding_length(more) == length_) && ...)) bits_ = weight.bits;
+    if (bits_) {
+      const int64_t bytes = bits_ == 8 ? block_bytes<8>(length_) : block_bytes<4>(length_);
+      blocks_ = take_rows<char>(arena, rows, ceil_div(width_, length_) * bytes);
+      return;
+    }
+#else
+    static_cast<void>(may_round), (static_cast<void>(more), ...);
+#endif
+    floats_ = take_rows<float>(arena, rows, width_);
+  }
+
+  void set_row(int64_t row, const float* values) const {
+#ifdef KC_HAS_DOT
+    if (bits_) return (bits_ == 8 ? round_row<8> : round_row<4>)(values, width_, length_, blocks_[row]);
+#endif
+    // Loops read up to the end of the last cache line.
+    float* target = floats_[row];
+    if (width_ % 16) __builtin_memset(target + width_ / 16 * 16, 0, 64);
+    convert(values, target, width_);
+  }
+
+  bool rounded() const { return bits_; }
+  Rows<const float> floats(int64_t row) const { return {floats_[row], floats_.pitch}; }
+  Rows<const char> blocks(int64_t row) const { return {blocks_[row], blocks_.pitch}; }
+
+ private:
+  int64_t width_;
+  int bits_ = 0, length_ = 0;
+  Rows<float> floats_ = {};
+  Rows<char> blocks_ = {};
+};
+
+constexpr int64_t kRowBlock = 128;  // rows that share an unpacked panel: they should stay in the L2 cache
+
+// Calls body(first output, first row, rows, target) to write whole panels, and keeps of the last what `outputs` covers.
+template <class Body>
+KC_INLINE inline void for_each_panel(int64_t rows, Range outputs, Rows<float> out, const Body& body) {
+  alignas(64) float spare[kRowBlock * kPanel];
+  const int64_t step = rows <= kRowBlock ? rows : round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 4);
+  for (int64_t row = 0; row < rows; row += step) {
+    const int64_t count = smaller(step, rows - row);
+    for (int64_t first = outputs.begin; first < outputs.end; first += kPanel) {
+      const Rows<float> target = out.from(row, first - outputs.begin);
+      const bool whole = first + kPanel <= outputs.end;
+      body(first, row, count, whole ? target : Rows<float>{spare, kPanel});
+      for (int64_t r = 0; !whole && r < count; ++r) convert(spare + r * kPanel, target[r], outputs.end - first);
+    }
+  }
+}
+
+template <class T>
+void multiply_dense(const Weight& weight, Rows<const float> x, int64_t rows, Range outputs, Rows<float> out) {
+  if (weight.input_stride == sizeof(T) && rows <= (sizeof(T) == 4 ? 16 : 3 * kStreamRows)) {
+    // Later tiles of rows find these outputs in the cache.
+    const int64_t step = rows <= kStreamRows ? outputs.size() : 4;
+    for (int64_t n = outputs.begin; n < outputs.end; n += step) {
+      for_each_row_tile<kStreamRows>(rows, [&](int64_t row, auto size) KC_INLINE {
+        stream_inputs<T, size.value>(weight, {n, smaller(n + step, outputs.end)}, x.from(row),
+                                     out.from(row, n - outputs.begin));
+      });
+    }
+  } else if (weight.output_stride == sizeof(T) && rows <= 4) {
+    stream_outputs<T>(weight, outputs, x, rows, out);
+  } else {
+    for_each_panel(rows, outputs, out, [&](int64_t first, int64_t row, int64_t count, Rows<float> target) {
+      float_panel(weight, unpack_dense<T>, first, x.from(row), count, target);
+    });
+  }
+}
+
+template <int Bits>
+void quantized_panel(const Weight& weight, int64_t first, Rows<const float> x, int64_t rows, Rows<float> out) {
+  bool done = false;
+  if (rows <= kStreamRows)
+    with_count<kStreamRows>(rows, [&](auto size) { done = stream_codes<Bits, size.value>(weight, first, x, out); });
+  if (!done) float_panel(weight, unpack_codes<Bits>, first, x, rows, out);
+}
+
+inline void multiply_quantized(const Weight& weight, const Input& input, Range rows, Range outputs, Rows<float> out) {
+  for_each_panel(rows.size(), outputs, out, [&](int64_t first, int64_t row, int64_t count, Rows<float> target) {
+#ifdef KC_HAS_DOT
+    if (input.rounded()) return rounded_panel(weight, first, input.blocks(rows.begin + row), count, target);
+#endif
+    const Rows<const float> x = input.floats(rows.begin + row);
+    (weight.bits == 8 ? quantized_panel<8> : quantized_panel<4>)(weight, first, x, count, target);
+  });
+}
+
+// The kinds of weight that a kernel can be given, so that it compiles no code for the others.
+enum WeightKinds { kDenseWeights = 1, kQuantizedWeights = 2, kAnyWeights = 3, kInt8Weights = 4 };
+
+// Writes the product of `rows` and `outputs` to out[0][0] onward. `outputs.begin` is a multiple of kTile, and ranges of
+// whole kPanels waste nothing. `input` was made for this weight.
+template <WeightKinds Kinds = kAnyWeights>
+void multiply(const Weight& weight, const Input& input, Range rows, Range outputs, Rows<float> out) {
+  if (rows.size() <= 0 || outputs.size() <= 0) return;
+  if (!weight.inputs) {
+    for (int64_t r = 0; r < rows.size(); ++r) __builtin_memset(out[r], 0, outputs.size() * sizeof(float));
+    return;
+  }
+  if constexpr (Kinds & kQuantizedWeights)
+    if (weight.bits) return multiply_quantized(weight, input, rows, outputs, out);
+  const auto dense = [&](auto element) {
+    multiply_dense<decltype(element)>(weight, input.floats(rows.begin), rows.size(), outputs, out);
+  };
+  if constexpr (Kinds & kDenseWeights) with_float_type(weight.dtype, dense);
+  if constexpr (Kinds & kInt8Weights) dense(int8_t{});
+}
+
+// The same, a block at a time: calls finish(row, first output, count, float* sums) for each run of a row's outputs.
+template <WeightKinds Kinds = kAnyWeights, class Finish>
+void multiply_blocks(const Weight& weight, const Input& input, Range rows, Range outputs, Arena& scratch,
+                     const Finish& finish) {
+  if (rows.size() <= 0 || outputs.size() <= 0) return;
+  constexpr int64_t kMostSums = 128 * kRowBlock;
+  const int64_t height = smaller(rows.size(), kRowBlock);
+  const int64_t width = smaller(outputs.size(), smaller(4096, kMostSums / height / kPanel * kPanel));
+  const Rows<float> sums = take_rows<float>(scratch, height, width);
+  for (int64_t row = rows.begin; row < rows.end; row += height) {
+    const Range these = {row, smaller(row + height, rows.end)};
+    for (int64_t first = outputs.begin; first < outputs.end; first += width) {
+      const int64_t count = smaller(width, outputs.end - first);
+      multiply<Kinds>(weight, input, these, {first, first + count}, sums);
+      for (int64_t r = 0; r < these.size(); ++r) finish(row + r, first, count, sums[r]);
+    }
+  }
+}
+
+// A product's cost, as parallel_for wants it.
+inline double product_work(const Weight& weight, int64_t rows) {
+  return (rows / 4.0 + 0.75) * weight.inputs * weight.outputs + 1.0 * rows * weight.outputs;
+}
+
+// Calls body(rows, outputs, scratch) from every thread, on pieces that cover a product. Threads divide the rows where
+// there are many, and the outputs where there are few.
+template <class Body>
+void parallel_pieces(int64_t rows, int64_t outputs, double work, const Body& body) {
+  if (!rows) return;
+  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 4), panels = ceil_div(outputs, kPanel);
+  parallel_for(ceil_div(rows, height) * panels, work, [&](int64_t task, int64_t end, Arena&) {
+    while (task < end) {
+      const int64_t row = task / panels * height, panel = task % panels, count = smaller(end - task, panels - panel);
+      Arena scratch;
+      body(Range{row, smaller(row + height, rows)}, Range{panel * kPanel, smaller((panel + count) * kPanel, outputs)},
+           scratch);
+      task += count;
+    }
+  });
+}
+
+// multiply_blocks on rows [0, rows) and every output, threaded.
+template <WeightKinds Kinds = kAnyWeights, class Finish>
+void parallel_multiply(const Weight& weight, const Input& input, int64_t rows, const Finish& finish) {
+  parallel_pieces(rows, weight.outputs, product_work(weight, rows), [&](Range these, Range outputs, Arena& scratch) {
+    multiply_blocks<Kinds>(weight, input, these, outputs, scratch, finish);
+  });
+}
+
+// Rows to prepare at once, so that the copy of a long input stays small.
+inline int64_t rows_per_pass(int64_t rows, int64_t width) {
+  constexpr int64_t kMostElements = 1 << 20;
+  const int64_t most = width < kMostElements / (2 * kRowBlock) ? kMostElements / (width + 16) : 2 * kRowBlock;
+  return rows <= most ? rows : ceil_div(rows, ceil_div(rows, most));
+}
+
+}  // namespace matmul
+}  // namespace
+}  // namespace kc

@@ -1,0 +1,149 @@
+// Rows rounded to int8, times a quantized weight.
+#pragma once
+
+#include "kernels/matmul/dots.h"
+
+namespace kc {
+namespace {
+namespace matmul {
+
+// Inputs that share a scale: never more than a group, so the rounding is at least as fine as the op allows.
+inline int rounding_length(const Weight& weight) {
+  return weight.group_size % 32 == 0 ? 32 : weight.group_size % 16 == 0 ? 16 : 8;
+}
+
+#ifdef KC_HAS_DOT
+
+// A block that holds a NaN or an infinity gets a scale of NaN.
+template <int Bits>
+KC_INLINE inline void round_block(const float* values, int length, char* block) {
+  typedef float Floats __attribute__((vector_size(16)));
+  typedef int32_t Ints __attribute__((vector_size(16)));
+  typedef int8_t Bytes __attribute__((vector_size(16)));
+  const auto larger = [](Ints a, Ints b) KC_INLINE { return a > b ? a : b; };
+  Ints peak = {};  // magnitudes order as their bits do, with NaN on top
+  for (int k = 0; k < length; k += 8)
+    peak = larger(peak, larger(read_as<Ints>(values + k) & INT32_MAX, read_as<Ints>(values + k + 4) & INT32_MAX));
+  peak = larger(peak, Ints{peak[2], peak[3], peak[0], peak[1]});
+  peak = larger(peak, Ints{peak[1], peak[0], peak[3], peak[2]});
+  const float largest = ((Floats)larger(peak, (Ints)(Floats{} + 0x1p-110f)))[0];  // keeps the scale normal
+  const float inverse = 127 / largest;
+
+  int8_t levels[32];
+  Ints sums = {};
+  for (int k = 0; k < length; k += 8) {
+    // Floats near 1.5 * 2^23 are one apart, so the sum rounds to nearest and ends in the level's two's complement.
+    const Bytes a = (Bytes)(read_as<Floats>(values + k) * inverse + 0x1.8p23f);
+    const Bytes b = (Bytes)(read_as<Floats>(values + k + 4) * inverse + 0x1.8p23f);
+    const Bytes packed = {a[0], a[4], a[8], a[12], b[0], b[4], b[8], b[12],
+                          a[0], a[4], a[8], a[12], b[0], b[4], b[8], b[12]};
+    __builtin_memcpy(levels + k, &packed, 8);
+    sums += ((Ints)a & 0xffff) + ((Ints)b & 0xffff);
+  }
+  const auto sum = static_cast<int16_t>(sums[0] + sums[1] + sums[2] + sums[3]);
+  write_block<Bits>(levels, length, sum, largest * (1.0f / 127) + largest * 0, block);
+}
+
+template <int Bits>
+void round_row(const float* values, int64_t count, int length, char* row) {
+  int64_t k = 0;
+  for (; length == 32 && k + 32 <= count; k += 32, row += block_bytes<Bits>(32)) round_block<Bits>(values + k, 32, row);
+  for (; k < count; k += length, row += block_bytes<Bits>(length)) {
+    float padded[32] = {};
+    __builtin_memcpy(padded, values + k, smaller(length, count - k) * sizeof(float));
+    round_block<Bits>(padded, length, row);
+  }
+}
+
+// How a row's blocks line up with a weight's groups.
+struct Blocks {
+  int64_t length, count, per_group;
+
+  explicit Blocks(const Weight& weight)
+      : length(rounding_length(weight)),
+        count((weight.inputs + length - 1) >> __builtin_ctzll(length)),
+        per_group(weight.group_size >> __builtin_ctzll(length)) {}
+};
+
+template <int R>
+KC_INLINE inline void add_scaled(const U32 (&sums)[R][kVectors], const F32 (&scales)[kVectors], const char* block,
+                                 int64_t pitch, F32 (&totals)[R][kVectors]) {
+  for_each_register<R>([&](int r, int v) KC_INLINE {
+    const F32 sum = __builtin_convertvector((I32)sums[r][v], F32);
+    totals[r][v] = mul_add(sum, scales[v] * block_scale(block + r * pitch), totals[r][v]);
+  });
+}
+
+template <int Bits, int R>
+__attribute__((noinline)) void rounded_tile(Codes weight, const Blocks blocks, Rows<const char> x, Rows<float> out) {
+  F32 totals[R][kVectors] = {};
+  const char* block = x.data;
+  for (int64_t left = blocks.count, in_group = blocks.per_group; left; --left) {
+    U32 sums[R][kVectors];
+    block_sums<Bits>(weight, block, x.pitch, blocks.length, sums);
+    F32 scales[kVectors];
+    KC_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = weight.scale(v);
+    weight.prefetch_scales();
+    add_scaled(sums, scales, block, x.pitch, totals);
+    block += block_bytes<Bits>(blocks.length);
+    if (!--in_group) in_group = blocks.per_group, weight.scales += kTile;
+  }
+  write_tile(totals, out, false);
+}
+
+// In `panel`, each block is followed by its scales.
+template <int R>
+__attribute__((noinline)) void paired_tile(const U32* panel, int64_t count, int64_t length, Rows<const char> x,
+                                           Rows<float> out, bool add) {
+  F32 totals[R][kVectors] = {};
+  for (const char* block = x.data; count; --count, block += block_bytes<8>(length), panel += kVectors) {
+    U32 sums[R][kVectors];
+    paired_sums(panel, block, x.pitch, length, sums);
+    F32 scales[kVectors];
+    KC_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = (F32)panel[v];
+    add_scaled(sums, scales, block, x.pitch, totals);
+  }
+  write_tile(totals, out, add);
+}
+
+inline void paired_panel(Codes weight, const Blocks blocks, Rows<const char> x, int64_t rows, Rows<float> out) {
+  constexpr int64_t kRoom = 5 * kPanelBytes / 4 / sizeof(U32);
+  U32 panel[kRoom];
+  const int64_t most = kRoom / (paired_vectors(blocks.length) + kVectors);
+  const int64_t step = ceil_div(blocks.count, ceil_div(blocks.count, most));
+  int64_t in_group = blocks.per_group;
+  for (int64_t first = 0; first < blocks.count; first += step) {
+    const int64_t count = smaller(step, blocks.count - first);
+    U32* target = panel;
+    for (int64_t i = 0; i < count; ++i, target += kVectors) {
+      target = pair_block(weight, blocks.length, target);
+      KC_UNROLL for (int v = 0; v < kVectors; ++v) target[v] = (U32)weight.scale(v);
+      weight.prefetch_scales();
+      if (!--in_group) in_group = blocks.per_group, weight.scales += kTile;
+    }
+    Prefetcher next(weight.codes, 0, 1, 0, count * blocks.length * kTile, ceil_div(rows, kDotRows));
+    for_each_row_tile<kDotRows>(rows, [&](int64_t row, auto size) KC_INLINE {
+      next.fetch_share();
+      paired_tile<size.value>(panel, count, blocks.length, x.from(row, first * block_bytes<8>(blocks.length)),
+                              out.from(row), first);
+    });
+  }
+}
+
+inline void rounded_panel(const Weight& weight, int64_t first, Rows<const char> x, int64_t rows, Rows<float> out) {
+  const Codes codes(weight, first);
+  const Blocks blocks(weight);
+  if constexpr (kPairsProducts)
+    if (weight.bits == 8 && rows > kDotRows) return paired_panel(codes, blocks, x, rows, out);
+  with_bits(weight.bits, [&](auto bits) KC_INLINE {
+    for_each_row_tile<kDotRows>(rows, [&](int64_t row, auto size) KC_INLINE {
+      rounded_tile<decltype(bits)::value, size.value>(codes, blocks, x.from(row), out.from(row));
+    });
+  });
+}
+
+#endif
+
+}  // namespace matmul
+}  // namespace
+}  // namespace kc

@@ -1,0 +1,50 @@
+"""Calls that torch serves faster than a native kernel. They are kernels of this backend, so they are no fallback."""
+
+from math import prod
+
+import torch
+from torch.nn import functional
+
+import kernel_core as kc
+
+# Up to this many rows the time goes to reading the weight, whatever multiplies it.
+_FEW_ROWS = 8
+# As torch.cpu.get_capabilities() names them.
+_MATRIX_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
+    torch.float16: ("amx_fp16",),
+}
+
+
+def _torch_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return functional.linear(x, weight, bias)
+
+
+def _torch_linear_is_faster(call: kc.Call) -> str | None:
+    x, weight, bias = call["x"], call["weight"], call["bias"]
+    if (rows := prod(x.shape[:-1])) <= _FEW_ROWS:
+        return f"a native kernel is faster for {rows} row{'s' * (rows != 1)}"
+    if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
+        return "torch would need a copy of the weight or the input in another dtype"
+    if x.dtype == torch.float32:
+        return None
+    if not any(name in call.device.features for name in _MATRIX_INSTRUCTIONS[x.dtype]):
+        return f"this CPU has no instructions that multiply {str(x.dtype).removeprefix('torch.')} matrices"
+    if not x.is_contiguous() or (bias is not None and not bias.is_contiguous()):
+        return "given strided rows, torch rounds the product to half precision before it adds the bias"
+    return None
+
+
+TORCH_ROUTES = {
+    "linear": [
+        kc.Kernel(
+            "linear",
+            _torch_linear,
+            name="torch",
+            priority=100,
+            dtypes=(torch.float32, torch.bfloat16, torch.float16),
+            accepts=_torch_linear_is_faster,
+            note="torch's own matrix product, chosen because it is faster for many rows",
+        )
+    ]
+}
