@@ -49,7 +49,7 @@ def test_quantized_matmul_falls_back_on_another_architecture():
 @pytest.mark.parametrize(
     ("kwargs", "reason"),
     [
-        (dict(a=INT8.float()), "a is float32"),
+        (dict(a=INT8.double()), "a has dtype float64"),
         (dict(a_scale=torch.rand(4)), "a_scale varies along K"),
         (dict(b_zero=INT8[:, :1]), "b_zero varies along K"),
     ],
