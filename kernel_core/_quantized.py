@@ -1,5 +1,6 @@
 """Quantized weights: the stored layout, and the rounding that fills it. docs/quantization.md gives the reasons."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,7 +9,9 @@ import torch
 from torch.nn.functional import pad
 
 from ._errors import ArgumentError, bad_argument, kind_of
+from ._files import checked_path, reading, write_atomically
 from ._specs import check_format, dtype_name
+from ._tensor_file import read_tensors, tensor_bytes
 from ._torch import fits_storage, interception, owns_plain_storage
 
 LAYOUT_VERSION = 1
@@ -123,13 +126,36 @@ class QuantizedWeight:
             came = f"keys {list(tensors)[:8]}" if isinstance(tensors, Mapping) else kind_of(tensors)
             raise bad_argument("tensors", came, "the keys 'codes', 'scales' and 'format'", of=of)
         header = tensors["format"]
-        if not isinstance(header, torch.Tensor) or header.dtype != torch.int64 or header.ndim != 1 or not len(header):
-            raise bad_argument("format", kind_of(header), "a vector of int64", of=of)
+        if not isinstance(header, torch.Tensor) or header.layout != torch.strided or header.is_nested:
+            raise bad_argument("format", kind_of(header), "a dense tensor", of=of)
+        if header.dtype != torch.int64 or header.ndim != 1 or not len(header):
+            raise bad_argument("format", f"{dtype_name(header.dtype)}{list(header.shape)}", "a vector of int64", of=of)
+        if header.is_meta:
+            raise bad_argument("format", "a meta tensor", "one that holds its data", of=of)
+        _check_storage(of, format=header)
         if header[0] == LAYOUT_VERSION and len(header) != 5:
             raise bad_argument("format", f"{len(header)} numbers", "5", of=of)
         # A later layout may have another header; the constructor refuses it by its version.
         version, bits, group_size, outputs, inputs = [*header[:5].tolist(), 0, 0, 0, 0][:5]
-        return cls(tensors["codes"], tensors["scales"], (outputs, inputs), bits, group_size, version)
+        weight = cls(tensors["codes"], tensors["scales"], (outputs, inputs), bits, group_size, version)
+        _check_storage(of, codes=weight.codes, scales=weight.scales)
+        if not weight.scales.is_meta and not weight.scales.isfinite().all():
+            raise bad_argument("scales", "NaN or infinity", "finite values: the data are damaged", of=of)
+        return weight
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `state_dict()` as a safetensors file, atomically."""
+        path = checked_path(path, "path", "QuantizedWeight.save")
+        if self.codes.is_meta:
+            raise ArgumentError("QuantizedWeight.save: the weight is on the meta device, and has no data to save")
+        write_atomically(path, "quantized weight", tensor_bytes(self.state_dict()))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """The weight that `save` wrote, on the CPU. `ArgumentError` names the file and what is wrong with it."""
+        of = "QuantizedWeight.load"
+        with reading(checked_path(path, "path", of), "quantized weight", of) as file:
+            return cls.from_state_dict(read_tensors(file, ("codes", "scales", "format")))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, so that an unpickled weight is checked too.

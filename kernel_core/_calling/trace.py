@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .. import _cache
-from .._selection.profiles.reading import checked_path
+from .._files import checked_path
 from .plan import Plan
 from .sightings import Sightings, is_pinnable
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from .._errors import bad_argument, kind_of
-from .._selection.profiles.reading import checked_path
+from .._files import checked_path
 from .report import Tuning
 
 

@@ -8,10 +8,11 @@ from statistics import median
 from time import monotonic
 
 from .._errors import ArgumentError, ProfileWarning, bad_argument, kind_of, warn_caller
+from .._files import check_writable
 from .._plugins.call import shown
 from .._plugins.records import canonical
 from .._selection.profiles.workload import Case
-from .._selection.profiles.writing import check_writable, write_profile
+from .._selection.profiles.writing import write_profile
 from .._selection.settings import Use
 from .contest import Contest, winner
 from .isolation import as_recorded, random_state_kept
@@ -30,7 +31,7 @@ def tuned(fn: Callable[[], object], path: str, budget: float, progress: bool) ->
         if progress:
             print(line, file=sys.stderr, flush=True)
 
-    check_writable(path)
+    check_writable(path, "profile")
     with random_state_kept():
         recorder = _recorded(fn)
         entries = sorted(recorder.entries.values(), key=lambda each: -each.work)
@@ -133,8 +134,6 @@ def _warn(tuning: Tuning) -> None:
     for reason, count in Counter(each.skipped for each in tuning.results if each.skipped).items():
         messages.append(f"the profile {tuning.path} leaves out {count} of {len(tuning.results)} ranges: {reason}")
     if not tuning.results:
-        messages.append(
-            f"the profile {tuning.path} pins nothing: fn() called no op in this thread"
-        )
+        messages.append(f"the profile {tuning.path} pins nothing: fn() called no op in this thread")
     for message in messages:
         warn_caller(message, ProfileWarning)

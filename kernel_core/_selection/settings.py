@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any, Literal, Self, TypeVar, cast
 
 from .._errors import BackendError, bad_argument, kind_of
+from .._files import checked_path
 from .._plugins.records import SCOPE, Kernel, canonical
 from .._plugins.registration import register_kernels
 from . import scope
 from .binding import bound
 from .policy import Layer, Rules
 from .process import amend, find_op, unknown_name
-from .profiles.reading import checked_path, read_profile
+from .profiles.reading import read_profile
 
 Names = str | Iterable[str] | Mapping[str, str | Iterable[str]]
 Kernels = Kernel | Iterable[Kernel]

@@ -58,9 +58,7 @@ def objection_to(
     except Exception as error:
         return Objection("failed", f"raised {_summary(error)}")
     for (name, now), before in zip(inputs, kept, strict=True):
-        if now.shape != before.shape or not (
-            now.equal(before) or ((now == before) | (now.isnan() & before.isnan())).all()
-        ):
+        if not _same(now, before):
             problem = problem or f"wrote to its input '{name}'"
     return Objection("failed", problem) if problem else None
 
@@ -75,6 +73,12 @@ def _spoil_free_memory(truth: Truth, device: torch.device) -> None:
         size = expected.values.numel() * expected.dtype.itemsize
         blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for _ in range(4)]  # NaN, or -1
         del blocks
+
+
+def _same(now: torch.Tensor, before: torch.Tensor) -> bool:
+    if now.equal(before):
+        return True
+    return now.shape == before.shape and bool(((now == before) | (now.isnan() & before.isnan())).all())
 
 
 def _written(op: Op, arguments: Arguments) -> list[tuple[str, torch.Tensor]]:

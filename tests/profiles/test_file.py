@@ -55,7 +55,7 @@ DAMAGE = {
     "version is Infinity": lambda text: text.replace('"version": 1', '"version": ' + "9" * 5000),
     "larger than 4 MiB": lambda text: text + " " * (4 << 20),
     "deeper than 16": lambda text: "[" * 100_000,
-    "Unterminated string": lambda text: '"\\' * 500_000 + "x",
+    "Unterminated string": lambda text: '"\\' * 500_000 + "n",
     "'op' appears twice": lambda text: text.replace('"op"', '"op": "rope", "op"'),
     r'choices\[0\] lacks the key "kernels"': lambda text: text.replace('"kernels"', '"kernel"'),
     r"choices\[0\].kernels is .*expected ids": lambda text: text.replace("cpu_ref/torch", "os.system"),

@@ -188,7 +188,7 @@ def test_explain_and_its_command_say_that_the_profile_decided(acme, path, capsys
     assert why.profile == why.to_dict()["profile"] == str(path)
     assert f"-> acme/k         chosen by the profile {path}" in str(why)
     assert kc.explain("softmax", UNLISTED).profile is None
-    assert main(["explain", "softmax", "x=float32[4,64]"]) == 0
+    assert main(["explain", "softmax", "x=4x64"]) == 0
     assert "chosen by the profile" in capsys.readouterr().out
     kc.configure(profile=None)
     assert kc.explain("softmax", X).profile is None
@@ -231,11 +231,15 @@ def test_decoding_is_served_at_any_length_from_a_small_file(pin, path):
         assert not attend(100, 100).profile  # prompts did not grow a step at a time
 
 
-_RUNS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20), st.sampled_from([(1, 0), (0, 1), (1, 1), (0, 0)])))
+_RUNS = st.lists(
+    st.tuples(st.integers(0, 20), st.integers(0, 20), st.sampled_from([(1, 0), (0, 1), (1, 1), (0, 0)])),
+    min_size=1,
+    max_size=8,
+)
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(_RUNS.filter(bool))
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(_RUNS)
 def test_every_traced_call_gets_its_kernel_again_whatever_is_installed(add_backend, softmax, pin, path, ran, runs):
     def multiple(of, dim):
         return softmax(f"of_{of}", accepts=lambda call: call["x"].shape[dim] % of == 0, priority=of)

@@ -16,7 +16,7 @@ from ..._specs import QuantizedSpec, TensorSpec, dtype_name
 Sizes = tuple[int, ...]
 ENDLESS = 1 << 63  # the end of an open range; no size or integer argument reaches it
 
-_SIZED = re.compile(r"([a-z][\w/]*)\[([^]]*)\]\s*(.*)")
+_SIZED = re.compile(r"([a-z][\w/]*)\[([^]]*)\]\s*(.*)", re.DOTALL)
 _RANGE = re.compile(r"(-?[0-9]{1,19})(?:\s*(\.\.)\s*(-?[0-9]{1,19})?)?")
 _dtype_name = cache(dtype_name)
 

@@ -1,14 +1,12 @@
 """Reading a profile's file. It is data: names in it are only ever compared with those of installed kernels."""
 
 import json
-import os
 import re
-import stat
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, TypeVar
 
-from ..._errors import ArgumentError, bad_argument, kind_of
+from ..._files import reading
 from ..._plugins.records import canonical
 from .ranges import from_texts
 from .records import Pin, Profile, Section
@@ -23,25 +21,9 @@ _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)  # 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "a whole number"}
 
 
-def checked_path(path: object, argument: str, of: str) -> str:
-    if not isinstance(path, (str, os.PathLike)) or not os.fsdecode(path) or "\0" in os.fsdecode(path):
-        raise bad_argument(argument, kind_of(path), "the path of a profile", of=of)
-    return os.path.expanduser(os.fsdecode(path))
-
-
 def read_profile(path: str, of: str) -> Profile:
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe could wait for ever
-            raise ValueError("it is a folder or a device, not a file")
-        with open(path, "rb") as file:
-            return _parsed(path, file.read(MAX_BYTES + 1))
-    except FileNotFoundError as error:
-        cause = f"there is no such file ({os.path.abspath(path)}); kc.tune or a trace's save() writes one"
-        raise ArgumentError(f"{of}: cannot read the profile {path}: {cause}") from error
-    except OSError as error:
-        raise ArgumentError(f"{of}: cannot read the profile {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ArgumentError(f"{of}: cannot read the profile {path}: {error}") from None
+    with reading(path, "profile", of) as file:
+        return _parsed(path, file.read(MAX_BYTES + 1))
 
 
 @lru_cache(maxsize=8)

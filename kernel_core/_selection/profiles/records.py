@@ -47,9 +47,8 @@ class Profile:
 @lru_cache(maxsize=64)
 def hardware_of(device: Device) -> str:
     """The same for every device of one model, whatever its index."""
-    if device.type == "cpu":
-        maker = str(torch.cpu.get_capabilities().get("cpu_name") or device.vendor or "")
-    else:
-        maker = device.vendor or ""
-    arch = device.arch or ".".join(map(str, device.capability or ()))
-    return " ".join(f"{maker} {arch}".split()) or "unknown"
+    parts = [device.vendor, device.arch or ".".join(map(str, device.capability or ()))]
+    if device.type == "cpu":  # a virtual machine may give one name to several generations
+        name = torch.cpu.get_capabilities().get("cpu_name") or device.vendor
+        parts = [name, device.arch, torch.backends.cpu.get_cpu_capability()]
+    return " ".join(word for part in parts if part for word in part.split()) or "unknown"

@@ -1,17 +1,13 @@
 """Writing a profile's file: the same choices give the same bytes, and a reader never sees half of them."""
 
 import json
-import os
-import shutil
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..._errors import ArgumentError
+from ..._files import write_atomically
 from ..._plugins.records import REFERENCE, canonical
 from ..._plugins.registry import plugins
 from .ranges import as_texts
@@ -47,19 +43,7 @@ def write_profile(path: str, sections: Iterable[Section], more_backends: Iterabl
             f"cannot write the profile {path}: its {count} choices take more than {MAX_BYTES >> 20} MiB, the limit "
             "for a profile. Make one for each part of the workload."
         )
-    with _beside(path) as (draft, target):
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-
-
-def check_writable(path: str) -> None:
-    with _beside(path):
-        pass
+    write_atomically(path, "profile", data)
 
 
 def version_of(backend: str) -> str | None:
@@ -75,20 +59,3 @@ def _choice(pin: Pin) -> dict[str, Any]:
         "example": pin.example,
         "kernels": pin.kernels,
     }
-
-
-@contextmanager
-def _beside(path: str) -> Iterator[tuple[Path, Path]]:
-    """A new empty file, and the file that it may replace: the one that `path` names, or links to."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        if target.exists() and not target.is_file():
-            raise ArgumentError(f"cannot write the profile {path}: it is a folder or a device, expected a file's path")
-        draft.touch(exist_ok=False)
-        try:
-            yield draft, target
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:  # its message would name the draft
-        raise OSError(error.errno, f"cannot write the profile: {error.strerror or error}", path) from None
