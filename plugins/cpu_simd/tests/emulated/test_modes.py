@@ -16,7 +16,9 @@ from kernel_core_cpu_simd import _kernels, _native
 import kernel_core as kc
 from kernel_core.testing import assert_conforms, assert_matches
 
-from .builds import ARM_COMPILER, SOURCES, build, require, run
+from ..test_attention import assert_generated_calls_match
+from ..test_sources import assert_accurate, compile_for
+from .builds import ARM_COMPILER, ROOT, SOURCES, build, require, run
 from .remote import Driver, Interpreter, is_runnable, load_binary
 
 pytestmark = pytest.mark.emulated
@@ -131,6 +133,13 @@ def test_conforms(machines, mode, op):
         kc.unregister(plugin)
 
 
+@pytest.mark.parametrize("op", ["attention"])
+@pytest.mark.parametrize("mode", grouped("neon", "avx512", "sanitized"))
+def test_tiles_of_every_size_meet_every_mask(machines, mode, op):
+    (attention,) = [fn for name, *_, fn in machines.variants(mode) if name == op]
+    assert_generated_calls_match(attention, 60 if mode == "neon" else 150)
+
+
 @pytest.mark.parametrize("mode", grouped("nehalem", "haswell"))
 def test_an_older_cpu_gets_the_next_kernel_down(machines, mode):
     process, x = machines.process(mode), torch.randn(3, 77)
@@ -138,6 +147,15 @@ def test_an_older_cpu_gets_the_next_kernel_down(machines, mode):
     assert chosen == BEST_VARIANT[mode]
     assert_matches("rms_norm", result, x)
     assert {each.name for each in process.variants if each.runnable} == {"portable", chosen}
+
+
+@pytest.mark.parametrize(("mode", "target"), [("neon", "neon"), ("cortex_a53", "portable")])
+def test_elementary_functions_on_arm(mode, target, tmp_path):
+    require(ARM_COMPILER, "qemu-aarch64")
+    compile_for(
+        target, "-O1", "-static", ROOT / "tests/math_check.cpp", "-o", tmp_path / "check", compiler=ARM_COMPILER
+    )
+    assert_accurate(run("qemu-aarch64", "-cpu", QEMU_CPUS[mode], tmp_path / "check"))
 
 
 @pytest.mark.parametrize("mode", grouped("neon", "cortex_a53"))
