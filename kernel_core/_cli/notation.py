@@ -166,7 +166,7 @@ def _sizes(parameter: Parameter, text: str, expected: str) -> tuple[int, ...]:
 def _tensor(parameter: Parameter, text: str) -> _Typed:
     # A colon before a digit belongs to a device, as in cuda:1.
     first, *words = re.split(r":(?![0-9])", text)
-    if parameter.or_quantized and any(word.lower() in _BITS for word in words):
+    if parameter.or_quantized and any(word.lower() in _BITS or word.lower().startswith("group") for word in words):
         parameter = replace(parameter, kind="quantized")
     typed = _Typed(parameter, _sizes(parameter, first, "a shape such as 512x4096 or 512x4096:bf16"))
     for word in words:

@@ -42,6 +42,12 @@ def test_what_is_left_out_follows_the_rest_of_the_call():
     assert parsed("cross_entropy 4x8:f16 4")["target"].dtype == torch.int64
     assert parsed("quantized_matmul 4x8:i8 8x2 a_scale=4x1")["a_scale"].dtype == torch.float32
     assert parsed("quantized_linear 8 4x8:int4:group=64")["weight"] == QuantizedSpec((4, 8), 4, 64)
+    block = parsed("mlp_block 8 8 4x8:int4 4x8:group=64 8x4")
+    assert [block[f"{each}_weight"] for each in ("gate", "up", "down")] == [
+        QuantizedSpec((4, 8), 4, 32),
+        QuantizedSpec((4, 8), 8, 64),
+        TensorSpec((8, 4)),
+    ]
 
 
 def test_plain_values_are_read_by_their_parameter():

@@ -104,3 +104,9 @@ def test_a_wrong_kernel_or_peer_is_not_timed(bench):
         measure(case, rounds=1, with_compile=False)
     with pytest.raises(AssertionError, match="peer gave a wrong result"):
         measure(replace(case, routes={"peer": bench("routes").Route(wrong)}), rounds=1, with_compile=False)
+
+
+def test_a_generated_plugins_check_is_timed(root):
+    (result,) = run(root, "benchmarks.conformance", "generated")["results"]
+    assert (result["ops"], result["kernels"]) == (1, 1)
+    assert result["cases"] > 100
