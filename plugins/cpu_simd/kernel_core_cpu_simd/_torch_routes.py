@@ -9,6 +9,8 @@ import kernel_core as kc
 
 # Up to this many rows the time goes to reading the weight, whatever multiplies it.
 _FEW_ROWS = 8
+# Shorter sequences leave matrix tiles half empty.
+_FEW_TOKENS = 64
 # As torch.cpu.get_capabilities() names them.
 _MATRIX_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
@@ -35,7 +37,43 @@ def _torch_linear_is_faster(call: kc.Call) -> str | None:
     return None
 
 
+def _torch_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool = False, scale: float | None = None
+) -> torch.Tensor:
+    """It takes no mask, since torch lets a NaN through one."""
+    grouped = q.shape[1] != k.shape[1]
+    return functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped
+    ).contiguous()
+
+
+def _torch_attention_is_faster(call: kc.Call) -> str | None:
+    q, k, v = call["q"], call["k"], call["v"]
+    if min(q.shape[2], k.shape[2]) < _FEW_TOKENS or 0 in q.shape:
+        return f"a native kernel is faster for fewer than {_FEW_TOKENS} queries or keys"
+    if v.shape[3] != q.shape[3]:
+        return "given values of another width than the keys, torch stores every score"
+    if call["causal"] and q.shape[2] != k.shape[2]:
+        return "torch aligns the first query with the first key, not the last with the last"
+    if call["scale"] is not None and not call["scale"] > 0:
+        return "torch's fused op needs a positive scale"
+    return None
+
+
 TORCH_ROUTES = {
+    "attention": [
+        kc.Kernel(
+            "attention",
+            _torch_attention,
+            name="torch",
+            priority=100,
+            dtypes=(torch.bfloat16,),
+            contiguous="last",
+            features=("amx_bf16",),
+            accepts=_torch_attention_is_faster,
+            note="torch's own attention, chosen because it uses this CPU's bfloat16 matrix units",
+        )
+    ],
     "linear": [
         kc.Kernel(
             "linear",
@@ -46,5 +84,5 @@ TORCH_ROUTES = {
             accepts=_torch_linear_is_faster,
             note="torch's own matrix product, chosen because it is faster for many rows",
         )
-    ]
+    ],
 }

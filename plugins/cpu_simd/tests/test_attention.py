@@ -1,11 +1,14 @@
 """What the op's samples leave out: each mask and layout on each of the kernel's paths, and hidden values."""
 
 import random
+from dataclasses import replace
 from math import inf, nan
 
 import pytest
 import torch
+from kernel_core_cpu_simd._torch_routes import TORCH_ROUTES
 
+import kernel_core as kc
 from kernel_core.testing import assert_matches
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -156,3 +159,25 @@ def test_memory_does_not_grow_with_heads_times_length_squared(run_python):
 def test_called_directly_it_refuses_what_does_not_fit(native, change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         native("attention")(**dict(zip("qkv", qkv(3, 2, 9), strict=True)) | change)
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "by_torch"),
+    [
+        ((70, 3, 70), dict(causal=True), True),
+        ((64, 1, 130), dict(scale=0.5), True),
+        ((1, 3, 130), {}, False),
+        ((64, 1, 130), dict(causal=True), False),
+        ((70, 3, 70), dict(causal=True, scale=-1.0), False),
+        ((70, 3, 70), dict(window=9), False),
+        ((70, 3, 70), dict(mask=torch.arange(70) < 9), False),
+    ],
+)
+def test_torch_gets_plain_bfloat16_prefill_on_a_cpu_with_matrix_units(path, options, by_torch):
+    q, k, v = (each.bfloat16().transpose(1, 2).contiguous().transpose(1, 2) for each in qkv(*path))
+    q[0, 0, 0, 0] = nan
+    for features in (set(), {"amx_bf16"}):
+        why = kc.explain("attention", q, k, v, **options, assume=kc.Device("cpu", features=features))
+        assert why.chosen.name == ("torch" if by_torch and features else "portable")
+    with kc.use(kernels=[replace(each, features=()) for each in TORCH_ROUTES["attention"]]):
+        assert_matches("attention", kc.ops.attention(q, k, v, **options), q, k, v, **options)

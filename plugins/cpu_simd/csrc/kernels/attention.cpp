@@ -33,7 +33,8 @@ void attention(Call& call) {
   float softcap = 0;
   if (!call.is_none("softcap")) {
     const double given = call.number("softcap");
-    if (!(given > 0 && given < __builtin_inf())) call.fail("softcap must be finite and positive, or None; got %g", given);
+    if (!(given > 0 && given < __builtin_inf()))
+      call.fail("softcap must be finite and positive, or None; got %g", given);
     softcap = given < kLowestCap ? kLowestCap : given > kHighestCap ? kHighestCap : given;
   }
   attend({q, k, v, call.output(q.dtype, 4, out_shape), mask, causal, scale, window, softcap}, call.scratch);

@@ -22,10 +22,10 @@ struct Attention {
 
 namespace tiles {
 
-constexpr int kBlock = 64;                // keys
-constexpr int kPitch = kBlock + kLanes;   // of a row of scores or biases, with room for a last vector
-constexpr int kTaskRows = 128;            // enough to repay the copy of a block, and few enough to stay in cache
-constexpr int64_t kWantedTasks = 32;      // not the number of threads, so that results do not depend on it
+constexpr int kBlock = 64;               // keys
+constexpr int kPitch = kBlock + kLanes;  // of a row of scores or biases, with room for a last vector
+constexpr int kTaskRows = 128;           // enough to repay the copy of a block, and few enough to stay in cache
+constexpr int64_t kWantedTasks = 32;     // not the number of threads, so that results do not depend on it
 constexpr float kNoPeak = -__FLT_MAX__;  // finite, so that a hidden score minus it is not NaN
 
 inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -48,12 +48,14 @@ __attribute__((noinline)) void copy_rows_of(Matrix source, int64_t stride, int64
   for (int64_t row = 0; row < rows; ++row, target += pitch) {
     const T* from = source.row<T>(row);
     if (stride == sizeof(T)) {
-      for_each_vector(count, [=](int64_t i, auto lanes) KC_INLINE { store(target + i, load(from + i, lanes) * factor); });
+      for_each_vector(count,
+                      [=](int64_t i, auto lanes) KC_INLINE { store(target + i, load(from + i, lanes) * factor); });
       continue;
     }
     for (int64_t i = 0; i < count; i += kLanes) {
       T values[kLanes] = {};
-      for (int j = 0; j < smaller(kLanes, count - i); ++j) values[j] = read_as<T>(source.from(row).data + (i + j) * stride);
+      for (int j = 0; j < smaller(kLanes, count - i); ++j)
+        values[j] = read_as<T>(source.from(row).data + (i + j) * stride);
       store(target + i, load(values) * factor);
     }
   }
@@ -158,7 +160,8 @@ class Worker {
     for (const float* part = first; part < last; part += size) {
       const F32 weight = weight_of(splat(part[width] - peak));
       sum += weight[0] * part[width + 1];
-      for (int64_t i = 0; i < width; i += kLanes) store(totals_ + i, mul_add(load(part + i), weight, load(totals_ + i)));
+      for (int64_t i = 0; i < width; i += kLanes)
+        store(totals_ + i, mul_add(load(part + i), weight, load(totals_ + i)));
     }
     finish(Row(plan_, row / plan_.rows, row % plan_.rows), totals_, sum);
   }
@@ -178,9 +181,8 @@ class Worker {
     const F32 factor = splat(sum == 0 ? 0.f : 1 / sum);
     with_float_type(plan_.out.dtype, [&](auto element) {
       auto* out = reinterpret_cast<decltype(element)*>(row.in(plan_.out));
-      for_each_vector(plan_.v.shape[3], [=](int64_t i, auto lanes) KC_INLINE {
-        store(out + i, load(totals + i) * factor, lanes);
-      });
+      for_each_vector(plan_.v.shape[3],
+                      [=](int64_t i, auto lanes) KC_INLINE { store(out + i, load(totals + i) * factor, lanes); });
     });
   }
 
@@ -241,7 +243,8 @@ class Worker {
       float* biases = biases_ + r * kPitch;
       bias_rows_[r] = biases;
       // A block's rows lie too far apart for the hardware to foresee the next one's.
-      for (int i = 0; i < kBlock; i += 16) prefetch(source, (count + i) * mask.strides[3]);
+      for (int i = 0; i < smaller(kBlock, plan_.keys - span.end); i += 16)
+        prefetch(source, (count + i) * mask.strides[3]);
       if (mask.dtype != kBool)
         copy_rows(mask, source, 1, count, biases, 0);
       else
@@ -251,7 +254,9 @@ class Worker {
         changed[i] |= (I32)load(biases + i * kLanes);
       }
     }
-    const auto at = [](const I32* flags, int i) { return read_as<int32_t>(reinterpret_cast<const char*>(flags) + 4 * i); };
+    const auto at = [](const I32* flags, int i) {
+      return read_as<int32_t>(reinterpret_cast<const char*>(flags) + 4 * i);
+    };
     int begin = 0, end = count, any = 0;
     while (begin < end && !at(seen, begin)) ++begin;
     while (begin < end && !at(seen, end - 1)) --end;
@@ -294,7 +299,8 @@ class Worker {
 
   // Hides a row's scores for the keys of `span` that lie outside `band`.
   static void hide_outside(Span band, Span span, float* scores, int step) {
-    for (int64_t key = span.begin; key < smaller(band.begin, span.end); ++key) scores[(key - span.begin) * step] = kHidden;
+    for (int64_t key = span.begin; key < smaller(band.begin, span.end); ++key)
+      scores[(key - span.begin) * step] = kHidden;
     for (int64_t key = larger(band.end, span.begin); key < span.end; ++key) scores[(key - span.begin) * step] = kHidden;
   }
 
@@ -345,11 +351,13 @@ class Worker {
     for (int r = 0; r < rows_; ++r) {
       float* scores = scores_ + r * kPitch;
       if (plan_.softcap) cap(scores, vectors, kLanes);
-      for (int i = 0; has_bias_ && i < count; i += kLanes) store(scores + i, biased(load(scores + i), load(bias_rows_[r] + i)));
+      for (int i = 0; has_bias_ && i < count; i += kLanes)
+        store(scores + i, biased(load(scores + i), load(bias_rows_[r] + i)));
       hide_outside(bands_[r], seen, scores, 1);
       store(scores + count, splat(kHidden));
       for (int i = 0; clears_hidden_ && i < count; ++i)
-        if (scores[i] == kHidden) __builtin_memset(const_cast<char*>(values.from(i).data), 0, plan_.width * sizeof(float));
+        if (scores[i] == kHidden)
+          __builtin_memset(const_cast<char*>(values.from(i).data), 0, plan_.width * sizeof(float));
       const F32 peaks = peak_of(scores, vectors, kLanes, splat(peaks_[r]));
       float peak = peaks[0];
       for (int i = 1; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
@@ -358,10 +366,11 @@ class Worker {
       sums_[r] = sums_[r] * decay[r] + sum_lanes(weigh(scores, vectors, kLanes, splat(peak)));
     }
     const Mixture mixture = {scores_, kPitch, 1, count, decay, totals_, plan_.width};
-    const Lookahead coming_keys(keys_.from(seen.end), plan_.dim * plan_.k.strides[3], count);
-    with_float_type(in_place ? plan_.v.dtype : kF32, [&](auto element) {
-      mix<decltype(element), true>(mixture, rows_, values, coming_keys);
-    });
+    // A prefetch from a page that was never touched is slow, so the last block fetches its own values again.
+    const bool more = in_place && seen.end + count <= plan_.keys && plan_.width <= plan_.dim;
+    const Lookahead coming_keys(more ? keys_.from(seen.end) : values, plan_.dim * plan_.k.strides[3], count);
+    with_float_type(in_place ? plan_.v.dtype : kF32,
+                    [&](auto element) { mix<decltype(element), true>(mixture, rows_, values, coming_keys); });
   }
 
   // The standard library's placement new is an inline function, which kernels may not use.

@@ -8,12 +8,6 @@ namespace kc {
 namespace {
 namespace tiles {
 
-#ifdef __aarch64__
-constexpr int kRegisters = 32;
-#else
-constexpr int kRegisters = kLanes == 16 ? 32 : 16;
-#endif
-
 // A panel is the query rows that are scored together, side by side in the lanes of kPanelVectors vectors.
 constexpr int kPanelVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
@@ -60,7 +54,8 @@ struct Matrix {
 // Shares out the prefetching of a block's rows among passes over another block, so that memory is never idle.
 class Lookahead {
  public:
-  Lookahead(Matrix coming, int64_t row_bytes, int count) : next_(coming), count_(count), dense_(coming.step == row_bytes) {}
+  Lookahead(Matrix coming, int64_t row_bytes, int count)
+      : next_(coming), count_(count), dense_(coming.step == row_bytes) {}
 
   // For a pass that fetches `bytes` bytes for each key. Adjacent rows are fetched in the order of their addresses.
   Matrix share(int64_t bytes) {
@@ -114,10 +109,11 @@ __attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int
     const T* rows[4];
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) rows[i] = keys.row<T>(smaller(key + i, count - 1));
+    const int64_t taken = smaller(4, count - key);
     if (coming.step == coming_bytes)
-      for (int64_t byte = 0; byte < 4 * coming_bytes; byte += 64) prefetch(coming.data, key * coming.step + byte);
+      for (int64_t byte = 0; byte < taken * coming_bytes; byte += 64) prefetch(coming.data, key * coming.step + byte);
     else
-      for (int i = key; i < key + 4; ++i)
+      for (int i = key; i < key + taken; ++i)
         for (int64_t byte = 0; byte < coming_bytes; byte += 64) prefetch(coming.data, i * coming.step + byte);
     F32 sums[Rows][4] = {};
     for (int64_t d = 0; d < dim; d += kLanes) {
@@ -188,7 +184,8 @@ void mix(const Mixture& mixture, int rows, Matrix values, Lookahead coming = {{}
   for (int64_t column = 0, vectors; column < mixture.width; column += vectors * kLanes) {
     vectors = (mixture.width - column) / kLanes;
     vectors = vectors >= 4 ? 4 : vectors >= 2 ? 2 : 1;
-    const int bytes = Fetch ? static_cast<int>(vectors * kLanes * sizeof(T) + row_groups(rows) - 1) / row_groups(rows) : 0;
+    const int bytes =
+        Fetch ? static_cast<int>(vectors * kLanes * sizeof(T) + row_groups(rows) - 1) / row_groups(rows) : 0;
     for_row_groups(rows, [&](int row, auto size) KC_INLINE {
       constexpr int kRows = decltype(size)::value;
       const auto tile = vectors == 4   ? mix_tile<kRows, 4, T, Fetch>
@@ -242,7 +239,8 @@ void merge_transposed(const float* const* rows, int64_t columns, float* panel, C
   }
 }
 
-// The largest of `floor` and `count` vectors that are `step` floats apart. A NaN is passed over, and shows in its weight.
+// The largest of `floor` and `count` vectors that are `step` floats apart. A NaN is passed over, and shows in its
+// weight.
 inline F32 peak_of(const float* scores, int count, int step, F32 floor) {
   F32 even = floor, odd = floor;
   for (int i = 0; i < count; i += 2) {

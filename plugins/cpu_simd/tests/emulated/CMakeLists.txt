@@ -1,5 +1,5 @@
-# The tests' builds of the kernels. MODE is arm (a program that needs no Python), simde or sanitized (the Python module).
-# KERNELS lists the files to compile.
+# The tests' builds of the kernels that KERNELS lists. MODE is arm (a program that needs no Python), or simde or
+# sanitized (the Python module).
 cmake_minimum_required(VERSION 3.18)
 project(kernel_core_cpu_simd_emulated LANGUAGES CXX)
 
@@ -8,8 +8,8 @@ file(GLOB runtime CONFIGURE_DEPENDS ${kc_sources}/runtime/*.cpp)
 
 if(MODE STREQUAL arm)
   foreach(source IN LISTS runtime)
-    file(STRINGS ${source} needs_python REGEX "runtime/python.h")
-    if(needs_python)
+    execute_process(COMMAND ${CMAKE_CXX_COMPILER} -MM -MG -I${kc_sources} ${source} OUTPUT_VARIABLE included)
+    if(included MATCHES "runtime/python.h")
       list(REMOVE_ITEM runtime ${source})
     endif()
   endforeach()
