@@ -5,7 +5,18 @@ project(kernel_core_cpu_simd LANGUAGES CXX)
 string(COMPARE EQUAL "${CMAKE_CXX_COMPILER_ID}" GNU is_gcc)
 option(KC_OPENMP "Thread the kernels with OpenMP, where the compiler has it" ${is_gcc})
 
+set(KC_TARGETS "" CACHE STRING "Build only these targets, such as avx2, for a quicker build")
+
 include(kernels.cmake)
+if(KC_TARGETS)
+  foreach(target IN LISTS KC_TARGETS)
+    if(NOT target IN_LIST buildable_targets)
+      message(FATAL_ERROR "KC_TARGETS names '${target}'; this machine can build ${buildable_targets}")
+    endif()
+  endforeach()
+  set(buildable_targets ${KC_TARGETS})
+endif()
+unset(KC_TARGETS CACHE)  # the next build in this folder is whole again
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp)
