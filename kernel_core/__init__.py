@@ -1,5 +1,7 @@
 """A kernel dispatcher for PyTorch: each op runs the best installed kernel, and can say why."""
 
+import typing as _typing
+
 from . import ops
 from ._calling.define import define_op
 from ._calling.methods import Module
@@ -31,9 +33,23 @@ __version__ = "0.1.0"
 
 __all__ = [
     "PLUGIN_API_VERSION", "ArgumentError", "Backend", "BackendError", "BackendInfo", "Call", "Candidate", "Device",
-    "Explanation", "FallbackWarning", "Kernel", "KernelCoreError", "KernelUnavailable", "Module", "NoKernelError",
-    "Op", "PluginWarning", "ProfileWarning", "QuantizedSpec", "QuantizedWeight", "TensorSpec", "Trace", "TraceRecord",
-    "UnknownOpError",
-    "backends", "configure", "define_op", "explain", "get_kernel", "has_kernel", "hookimpl", "ops", "quantize",
-    "register", "trace", "tune", "unregister", "use",
+    "Explanation", "FallbackWarning", "Kernel", "KernelCoreError", "KernelUnavailable", "Module", "NoKernelError", "Op",
+    "PluginWarning", "ProfileWarning", "QuantizedSpec", "QuantizedWeight", "TensorSpec", "Trace", "TraceRecord",
+    "UnknownOpError", "backends", "configure", "define_op", "explain", "get_kernel", "has_kernel", "hookimpl",
+    "kernelize", "ops", "quantize", "register", "report", "restore", "trace", "tune", "unregister", "use",
 ]  # fmt: skip
+
+if _typing.TYPE_CHECKING:
+    from ._models import kernelize, report, restore
+else:
+
+    def __getattr__(name):
+        """The functions for models load on first use, which keeps the import quick."""
+        if name not in ("kernelize", "report", "restore"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _models
+
+        return getattr(_models, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -28,7 +28,7 @@ def _check_storage(of: str, **tensors: torch.Tensor) -> None:
             raise bad_argument(name, "a tensor whose storage was freed or shrunk", "one that holds its data", of=of)
 
 
-def _stored_shapes(shape: tuple[int, int], bits: int, group_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def stored_shapes(shape: tuple[int, int], bits: int, group_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     tiles, groups = (shape[0] + TILE - 1) // TILE, (shape[1] + group_size - 1) // group_size
     return (tiles, groups * (group_size * bits // 32), TILE, 4), (tiles, groups, TILE)
 
@@ -68,7 +68,7 @@ class QuantizedWeight:
     def check(self) -> None:
         """Raise `ArgumentError` unless the tensors fit the layout. Dispatch repeats this, since tensors can change."""
         of = "QuantizedWeight"
-        codes_shape, scales_shape = _stored_shapes(self.shape, self.bits, self.group_size)
+        codes_shape, scales_shape = stored_shapes(self.shape, self.bits, self.group_size)
         for name, tensor, dtype, shape in (
             ("codes", self.codes, torch.uint8, codes_shape),
             ("scales", self.scales, torch.bfloat16, scales_shape),
@@ -205,7 +205,7 @@ def quantize(weight: torch.Tensor, bits: int = 8, group_size: int = 32) -> Quant
     _check_storage("quantize", weight=weight)
     largest = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)
     shape = (weight.shape[0], weight.shape[1])
-    codes_shape, scales_shape = _stored_shapes(shape, bits, group_size)
+    codes_shape, scales_shape = stored_shapes(shape, bits, group_size)
     codes = torch.empty(codes_shape, dtype=torch.uint8, device=weight.device)
     scales = torch.empty(scales_shape, dtype=torch.bfloat16, device=weight.device)
     tiles, groups, _ = scales_shape

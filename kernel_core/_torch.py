@@ -135,3 +135,19 @@ def fits_storage(tensor: torch.Tensor) -> bool:
     else:
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return not span or (int(tensor.storage_offset()) + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children: the live dicts, with their entries of None."""
+    return module._parameters, module._buffers, module._modules
+
+
+def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """The live dicts of the hooks that a call of the module runs, those for every module aside."""
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+GLOBAL_HOOK_TABLES: tuple[dict[int, Any], ...] = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+)

@@ -100,7 +100,7 @@ def layer_of(of: str, *, kernels: Any = None, strict: Any = None, profile: Any =
     listed = [] if kernels is None else list(kernels) if isinstance(kernels, Iterable) else [kernels]
     for kernel in listed:
         if not isinstance(kernel, Kernel):
-            argument = "kernel_registry" if of == "load_method" else "kernels"
+            argument = "kernel_registry" if of in ("load_method", "kernelize") else "kernels"
             came = kind_of(kernels if isinstance(kernels, Mapping) else kernel)
             raise bad_argument(argument, came, "a list of Kernel(op, fn) records", of=of)
     paired = tuple((find_op(kernel.op), kernel) for kernel in listed)

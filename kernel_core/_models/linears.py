@@ -1,0 +1,80 @@
+"""Linear layers, those that hold their weight transposed included."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import ops
+from .._errors import ArgumentError
+from .._torch import ORDINARY_TYPES, any_autocast, module_tables
+from .packed import PackedWeight
+from .probes import agree, noise, rows_of_every_size, same_gradients, same_in_training, stand_in
+from .replacement import Mismatch, Recipe, Replacement
+
+
+class Linear(Replacement):
+    kind = "linear"
+
+    def __init__(self, module: nn.Module, transposed: bool) -> None:
+        super().__init__(module)
+        self.transposed = transposed
+
+    def features(self) -> tuple[int, int]:
+        """(inputs, outputs)"""
+        rows, columns = self.module.weight.shape  # type: ignore[misc]
+        return (rows, columns) if self.transposed else (columns, rows)  # type: ignore[return-value]
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:
+            return self.own(*args, **kwargs)
+        weight: Any = self.module.weight
+        bias = getattr(self.module, "bias", None)
+        if type(weight) is PackedWeight:
+            return weight.project(x, bias)
+        if type(weight) not in ORDINARY_TYPES or (weight.dtype != x.dtype and not any_autocast()):
+            return self.own(x)
+        try:
+            return ops.linear(x, weight.T if self.transposed else weight, bias)
+        except ArgumentError:  # a sparse tensor, say, or a bad input that the module has its own error for
+            return self.own(x)
+
+    def describe(self) -> str:
+        weight = self.module.weight
+        return f"quantized_linear, int{weight.bits}" if isinstance(weight, PackedWeight) else "linear"
+
+
+def recognise_linear(module: nn.Module) -> Recipe | None:
+    parameters, buffers, children = module_tables(module)
+    weight, bias = parameters.get("weight"), parameters.get("bias")
+    if isinstance(packed := getattr(module, "weight", None), PackedWeight) and not isinstance(module, nn.Embedding):
+        return partial(Linear, transposed=packed.transposed)
+    if isinstance(weight, nn.UninitializedParameter):
+        raise Mismatch("its weight does not exist until its first call")
+    if weight is None or weight.ndim != 2 or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        return None
+    if type(weight) not in ORDINARY_TYPES or not weight.is_floating_point() or weight.layout != torch.strided:
+        raise Mismatch("its weight is not a dense floating tensor")
+    if type(module).forward is nn.Linear.forward:
+        return partial(Linear, transposed=False)
+    if buffers or children or parameters.keys() - {"weight", "bias"}:
+        raise Mismatch("it holds more than a weight and a bias")
+
+    double = stand_in(module)
+    for transposed in (False, True):
+        candidate = Linear(double, transposed)
+        inputs, outputs = candidate.features()
+        if bias is not None and bias.shape != (outputs,):
+            continue
+        try:
+            x = rows_of_every_size(2, 3, inputs, sizes=(1e-2, 1.0, 1e3))
+            matches = agree(candidate.run(x), candidate.own(x)) and agree(candidate.run(x[0]), candidate.own(x[0]))
+        except RuntimeError:  # the other orientation's width
+            continue
+        if matches:
+            x = noise(2, 3, inputs)
+            if not same_gradients(candidate, x) or not same_in_training(candidate, x):
+                raise Mismatch("in training it differs from linear")
+            return partial(Linear, transposed=transposed)
+    raise Mismatch("its output differs from linear's")

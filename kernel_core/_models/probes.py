@@ -1,0 +1,174 @@
+"""Trying a guess on a stand-in: a copy of a module with its code, random weights and no hooks.
+
+Real weights would hide wrong guesses (a norm's start as ones), and may be huge, in half precision or on a GPU.
+"""
+
+import contextvars
+import copy
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import NoKernelError
+from .._selection.settings import use
+from .._torch import module_tables, without_autocast
+from .replacement import Mismatch, Replacement
+
+_M = TypeVar("_M", bound=nn.Module)
+_T = TypeVar("_T")
+
+WIDTH = 24  # of a stand-in's hidden states, where its code lets the weights decide
+# Errors are measured against the largest value of each row. The two GELUs differ by about 2e-4 on that scale.
+TOLERANCE = 3e-5
+_BASE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+_generator: contextvars.ContextVar[torch.Generator] = contextvars.ContextVar("kernel_core.probe_generator")
+
+
+def isolated(work: Callable[[], _T]) -> _T:
+    """Run probes on the reference, clear of the caller's scope, traces, autocast, grad mode and random state."""
+
+    def run() -> _T:
+        _generator.set(torch.Generator().manual_seed(0))
+        with (
+            use(prefer="reference", strict=False),
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            without_autocast(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            if torch.get_default_device().type == "cpu":
+                return work()
+            with torch.device("cpu"):
+                return work()
+
+    return contextvars.Context().run(run)
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """A module that cannot run a probe is not what we took it for."""
+    try:
+        yield
+    except (Mismatch, NoKernelError):
+        raise
+    except Exception as error:
+        message = str(error).partition("\n")[0]
+        raise Mismatch(f"a probe raised {type(error).__name__}: {message:.100}") from error
+
+
+def noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=_generator.get(), dtype=torch.float32)
+
+
+def random_like(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2:
+        return noise(*tensor.shape)
+    # Each row is a shifted copy of one random vector, which is many times quicker to draw than a matrix.
+    rows, columns = tensor.shape
+    return noise(2 * rows + columns).as_strided((rows, columns), (2, 1)).contiguous()
+
+
+def rows_of_every_size(*shape: int, sizes: Sequence[float]) -> Tensor:
+    """Inputs whose rows take `sizes` in turn, off centre: small ones expose an epsilon, and large ones a clamp."""
+    x = noise(*shape) + 0.5
+    rows = x.view(-1, shape[-1])
+    rows *= torch.tensor([sizes[index % len(sizes)] for index in range(len(rows))], dtype=x.dtype)[:, None]
+    return x
+
+
+def random_linear(inputs: int, outputs: int, *, bias: bool, gain: float = 1.0) -> nn.Linear:
+    linear = nn.Linear(inputs, outputs, bias=bias, device="meta")
+    linear.weight = nn.Parameter(random_like(linear.weight) * (gain * inputs**-0.5))
+    if bias:
+        linear.bias = nn.Parameter(noise(outputs) * (gain / 2))
+    return linear.eval()
+
+
+def stand_in(module: _M, substitutes: Mapping[nn.Module, nn.Module] | None = None, width: int | None = None) -> _M:
+    """A float32 copy on the CPU, in eval mode. `width` is the new length of the module's own vectors."""
+    if substitutes and module in substitutes:
+        return substitutes[module]  # type: ignore[return-value]
+    new = object.__new__(type(module))
+    nn.Module.__init__(new)
+    for name, value in vars(module).items():
+        if name not in _BASE_ATTRIBUTES and not isinstance(value, Replacement):
+            vars(new)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+    (parameters, buffers, children), (new_parameters, new_buffers, new_children) = map(module_tables, (module, new))
+    for name, tensor in parameters.items():
+        new_parameters[name] = None if tensor is None else nn.Parameter(noise(width) if width else random_like(tensor))
+    for name, tensor in buffers.items():
+        new_buffers[name] = None if tensor is None else _on_cpu(tensor)
+    for name, child in children.items():
+        new_children[name] = None if child is None else stand_in(child, substitutes)
+    if width and "normalized_shape" in vars(new):
+        vars(new)["normalized_shape"] = (width,)
+    new.training = False
+    return new
+
+
+def _on_cpu(buffer: Tensor) -> Tensor:
+    dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+    return noise(*buffer.shape).to(dtype) if buffer.is_meta else buffer.detach().to("cpu", dtype, copy=True)
+
+
+def agree(ours: object, theirs: object, tolerance: float = TOLERANCE) -> bool:
+    if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
+        return False
+    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+        return False
+    ours, theirs = ours.detach().double(), theirs.detach().double()
+    return bool(((ours - theirs).abs() <= tolerance * theirs.abs().amax(-1, keepdim=True)).all())
+
+
+def same_gradients(candidate: Replacement, x: Tensor) -> bool:
+    """A `detach` or a straight-through estimator shows in no output."""
+    with torch.enable_grad():
+        leaves = [x.clone().requires_grad_(), *candidate.module.parameters()]
+        outputs = [run(leaves[0]) for run in (candidate.run, candidate.own)]
+        seed = noise(*outputs[0].shape)
+        ours, theirs = (torch.autograd.grad(each, leaves, seed, materialize_grads=True) for each in outputs)
+    return all(agree(a.flatten(), b.flatten(), 1e-3) for a, b in zip(ours, theirs, strict=True))
+
+
+def same_in_training(candidate: Replacement, x: Tensor) -> bool:
+    expected = candidate.own(x)
+    candidate.module.train()
+    try:
+        return agree(candidate.own(x), expected)
+    finally:
+        candidate.module.eval()
+
+
+def fingerprint(module: nn.Module) -> Hashable:
+    """Equal for modules whose stand-ins would be alike, so that one probe serves every layer of a model."""
+
+    def of(value: Any) -> Hashable:
+        if isinstance(value, (tuple, list)):
+            return tuple(map(of, value))
+        return value if isinstance(value, (bool, int, float, str)) else id(value)
+
+    def size_of(tensor: Tensor | None) -> Hashable:
+        return (
+            None
+            if tensor is None or nn.parameter.is_lazy(tensor)
+            else (type(tensor), tensor.dtype, tensor.layout, tensor.shape)
+        )
+
+    parameters, buffers, children = module_tables(module)
+    own = vars(module).items()
+    return (
+        type(module),
+        *(
+            (name, of(value))
+            for name, value in own
+            if name not in _BASE_ATTRIBUTES and not isinstance(value, Replacement)
+        ),
+        *((name, size_of(each)) for name, each in parameters.items()),
+        *((name, id(each)) for name, each in buffers.items()),
+        *((name, None if each is None else fingerprint(each)) for name, each in children.items()),
+    )

@@ -1,0 +1,92 @@
+"""What was replaced, what was left, and why."""
+
+import re
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from .._errors import bad_argument, kind_of
+from .._selection.settings import Use
+from .packed import PackedWeight
+from .replacement import replacements_on
+
+RECORD = "_kernel_core_record"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What `kernelize` leaves on the model that it was given. `left` holds (module's name, subject, reason)."""
+
+    left: tuple[tuple[str, str, str], ...] = ()
+    skipped: tuple[str, ...] = ()
+    quantize: str | None = None
+    registry: Use | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`name` is the module's, as in `named_modules`. `detail` is what runs in its place, or why it was left."""
+
+    name: str
+    module: str
+    kind: str | None
+    detail: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    replaced: tuple[Entry, ...]
+    left: tuple[Entry, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same, as JSON's types."""
+        return {"replaced": [asdict(each) for each in self.replaced], "left": [asdict(each) for each in self.left]}
+
+    def __repr__(self) -> str:
+        if not self.replaced and not self.left:
+            return "nothing is replaced: kernelize has not changed this model"
+        tables = {"replaced": _rows(self.replaced), "left alone": _rows(self.left)}
+        count, name, module = (max(len(row[i]) for rows in tables.values() for row in rows) for i in range(3))
+        lines = []
+        for title, rows in tables.items():
+            lines += [title] if rows else []
+            lines += [f"  {row[0]:>{count}}  {row[1]:{name}}  {row[2]:{module}}  {row[3]}" for row in rows]
+        return "\n".join(lines)
+
+
+def _rows(entries: tuple[Entry, ...]) -> list[tuple[str, str, str, str]]:
+    """One row for what repeats from layer to layer."""
+    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for each in entries:
+        detail = f"{each.kind}: {each.detail}" if each.kind and each.kind not in each.detail else each.detail
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", each.name), each.module, detail].append(each.name)
+    return [
+        (str(len(names)), (pattern if len(names) > 1 else names[0]) or "(the model)", module, detail)
+        for (pattern, module, detail), names in groups.items()
+    ]
+
+
+def checked_model(model: object, of: str) -> None:
+    if not isinstance(model, nn.Module):
+        hint = ", such as its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise bad_argument("model", kind_of(model), f"a torch.nn.Module{hint}", of=of)
+
+
+def report(model: nn.Module) -> Report:
+    """What `kernelize` replaced and what it left, with reasons. Print it, or read `replaced` and `left`."""
+    checked_model(model, "report")
+    replaced, left = [], []
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        kind = type(module).__name__
+        replaced += [Entry(name, kind, each.kind, each.describe()) for each in replacements_on(module)]
+        if isinstance(module, nn.Embedding) and isinstance(weight := module.weight, PackedWeight):
+            replaced.append(Entry(name, kind, "embedding", f"rows of an int{weight.bits} weight"))
+        for inner, subject, reason in vars(module).get(RECORD, Record()).left:
+            path = ".".join(filter(None, (name, inner)))
+            quantized = isinstance(getattr(modules.get(path), "weight", None), PackedWeight)
+            if path in modules and not quantized:
+                left.append(Entry(path, type(modules[path]).__name__, subject or None, reason))
+    return Report(tuple(replaced), tuple(left))
