@@ -20,12 +20,18 @@ def _parameters_leave_the_sum(call: kc.Call) -> str | None:
     return None
 
 
+def _block_suits(call: kc.Call) -> str | None:
+    return "x has no features" if call["x"].shape[-1] == 0 else None
+
+
 # One line for each file in csrc/kernels: the op, and keyword arguments of kc.Kernel.
 _LIMITS: dict[str, dict[str, Any]] = {
     "add_rms_norm": dict(dtypes=_FLOATS),
     "attention": dict(dtypes=_FLOATS),
+    "attention_block": dict(dtypes=_FLOATS, accepts=_block_suits),
     "gated_activation": dict(dtypes=_FLOATS),
     "linear": dict(dtypes=_FLOATS),
+    "mlp_block": dict(dtypes=_FLOATS, accepts=_block_suits),
     "quantized_linear": dict(dtypes=_FLOATS),
     "quantized_matmul": dict(dtypes={"a": (torch.int8, *_FLOATS)}, accepts=_parameters_leave_the_sum),
     "rms_norm": dict(dtypes=_FLOATS),

@@ -23,13 +23,8 @@ void attention(Call& call) {
   if (mask.name) mask = call.broadcast(mask, 4, scores_shape);
 
   const bool causal = call.flag("causal");
-  const float scale = call.is_none("scale") ? 1 / __builtin_sqrt(q.shape[3]) : call.number("scale");
-  int64_t window = 0;
-  if (!call.is_none("window")) {
-    const double given = call.number("window");  // it may not fit in 64 bits
-    if (!(given >= 1)) call.fail("window must be at least 1, or None; got %g", given);
-    if (given < keys) window = call.integer("window");
-  }
+  const float scale = read_scale(call, q.shape[3]);
+  const int64_t window = read_window(call, keys);
   float softcap = 0;
   if (!call.is_none("softcap")) {
     const double given = call.number("softcap");

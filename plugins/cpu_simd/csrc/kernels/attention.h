@@ -20,6 +20,17 @@ struct Attention {
   float softcap;   // 0 for none
 };
 
+inline float read_scale(Call& call, int64_t dim) {
+  return call.is_none("scale") ? 1 / __builtin_sqrt(dim) : call.number("scale");
+}
+
+inline int64_t read_window(Call& call, int64_t keys) {
+  if (call.is_none("window")) return 0;
+  const double given = call.number("window");  // it may not fit in 64 bits
+  if (!(given >= 1)) call.fail("window must be at least 1, or None; got %g", given);
+  return given < keys ? call.integer("window") : 0;
+}
+
 namespace tiles {
 
 constexpr int kBlock = 64;               // keys

@@ -11,6 +11,8 @@ struct RmsNorm {
   View weight;
   double eps, offset;
 
+  RmsNorm(int64_t columns, double eps) : columns(columns), weight(), eps(eps), offset(0) {}
+
   RmsNorm(Call& call, const View& x)
       : columns(width(x)),
         weight(call.optional_tensor("weight", kFloats)),
