@@ -21,7 +21,14 @@ def _parameters_leave_the_sum(call: kc.Call) -> str | None:
 
 
 def _block_suits(call: kc.Call) -> str | None:
-    return "x has no features" if call["x"].shape[-1] == 0 else None
+    if call["x"].shape[-1] == 0:
+        return "x has no features"
+    for name, weight in call.items():
+        if name.endswith("_weight") and name != "norm_weight" and isinstance(weight, kc.TensorSpec):
+            product = kc.Call("linear", dict(x=call["x"], weight=weight, bias=None), call.device)
+            if TORCH_ROUTES["linear"][0].accepts(product) is None:  # type: ignore[misc]
+                return "torch's matrix product is faster for many rows of a dense weight"
+    return None
 
 
 # One line for each file in csrc/kernels: the op, and keyword arguments of kc.Kernel.
