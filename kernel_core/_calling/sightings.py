@@ -66,9 +66,7 @@ class Sightings:
             choices[case] = (tuple(dict.fromkeys(ranked + seen.kernels)), seen.example)
         write_profile(path, self._workload.sections(choices))
         if not choices:
-            warn_caller(
-                f"the profile {path} pins nothing: the trace saw no call that a profile can steer", ProfileWarning
-            )
+            warn_caller(f"the profile {path} pins nothing: the trace saw no call to pin", ProfileWarning)
 
 
 def _order(op: Op, call: Call) -> list[str]:
