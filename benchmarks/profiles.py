@@ -74,7 +74,7 @@ def model(folder: Path, rounds: int, name: str, quantize: Any, budget: float) ->
         """Given tokens, so that both contestants do the same work."""
         output = loaded(tokens[:, :4], logits_to_keep=1)
         for index in range(4, 16):
-            output = loaded(tokens[:, index : index + 1], past_key_values=output.past_key_values)
+            output = loaded(tokens[:, index : index + 1], cache=output.past_key_values)
         logits: torch.Tensor = output.logits
         return logits.log_softmax(-1)
 

@@ -69,8 +69,13 @@ class Sightings:
             warn_caller(f"the profile {path} pins nothing: the trace saw no call to pin", ProfileWarning)
 
 
+def device_of(call: Call) -> torch.device:
+    device = call.device
+    return torch.device(device.type) if device.index is None else torch.device(device.type, device.index)
+
+
 def _order(op: Op, call: Call) -> list[str]:
-    ranked = ranking(op, torch.device(call.device.type, call.device.index), None)
+    ranked = ranking(op, device_of(call), None)
     if ranked.guide:
         ranked = ranked.guide.steering(call, None).ranking
     return [canonical(each.id) for each in ranked.contenders]

@@ -8,7 +8,7 @@ import torch
 
 from .. import _cache
 from .._calling.plan import Plan
-from .._calling.sightings import is_pinnable
+from .._calling.sightings import device_of, is_pinnable
 from .._calling.trace import Trace
 from .._contracts.op import Arguments, Op
 from .._plugins.call import Call
@@ -72,7 +72,7 @@ class Recorder(Trace):
         """What ran is of no account: `_entry` asks what could."""
 
     def _entry(self, op: Op, call: Call, case: Case) -> Entry:
-        device = torch.device(call.device.type, call.device.index)
+        device = device_of(call)
         within = scope.nested(scope.current.get(), UNSTEERED)
         entered = scope.current.set(within)
         try:

@@ -35,7 +35,7 @@ class Choice(NamedTuple):
     chosen: Contender | None
     verdicts: list[Verdict]
     fallback: str | None
-    profile: str | None  # its path, if it decided
+    profile: str | None  # its path, if it decided; certain only with `ask_all`
     misfit: str | None  # why the profile's choice could not be kept
 
 
@@ -44,6 +44,9 @@ def select(request: Request, *, ask_all: bool = False) -> Choice:
     ranked = ranking(request.op, request.device, request.named)
     call = Call(request.op.name, request.arguments, ranked.device, request.needs_grad)
     tensors = tensor_specs(call)
+    first = ranked.guide.undisputed if ranked.guide and not ask_all else None
+    if first and _declines(first, call, tensors, request.reference_only) is None:
+        return Choice(call, first, [(first, None)], None, None, None)
     steering = ranked.guide.steering(call, request.reference_only) if ranked.guide else None
     if steering:
         ranked = steering.ranking

@@ -60,6 +60,7 @@ DAMAGE = {
     r'choices\[0\] lacks the key "kernels"': lambda text: text.replace('"kernels"', '"kernel"'),
     r"choices\[0\].kernels is .*expected ids": lambda text: text.replace("cpu_ref/torch", "os.system"),
     "'acme', which \"backends\" does not record": lambda text: text.replace("cpu_ref/", "acme/"),
+    "op is 'Softmax'": lambda text: text.replace("softmax", "Softmax"),
     "has the range '4..3'": lambda text: text.replace("3..4", "4..3"),
     "has the range '3-4'": lambda text: text.replace("3..4", "3-4"),
     "expected a form like": lambda text: text.replace("33..64]", "33..64"),

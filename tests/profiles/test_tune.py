@@ -168,6 +168,29 @@ def test_a_fused_block_is_tuned_for_decoding_at_any_length(quantized, add_backen
     assert {chosen(path, "attention_block", **step(cache, length)) for length in (1, 7, 33, 700)} == {"acme/b"}
 
 
+def test_a_kernelized_model_is_tuned_for_decoding_at_any_length(add_backend, costing, path):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, vocab_size=50)
+    model = kc.kernelize(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, eos_token_id=None)).eval())
+
+    def generate(count):
+        return model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=count, do_sample=False)
+
+    expected = generate(40)
+    with kc.trace() as trace:
+        generate(2)
+    kernels = [
+        kc.Kernel(op, costing(seconds, reference_kernel(find_op(op)).kernel.fn), name=name)
+        for op in {each.op for each in trace.records}
+        for name, seconds in (("a", 0.1), ("b", 0.01))
+    ]
+    add_backend("acme", *kernels)
+    tune(lambda: generate(5), path, budget=1e9)
+    with kc.use(profile=path, strict=True), kc.trace() as trace:
+        assert torch.equal(generate(40), expected)
+    assert {(each.backend, each.name) for each in trace.records} == {("acme", "b")}
+
+
 def test_calls_under_autocast_are_tuned_in_the_dtype_that_kernels_get(add_backend, costing, path):
     def linear(x, weight):
         return (x.float() @ weight.float().T).to(x.dtype)

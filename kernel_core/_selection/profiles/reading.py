@@ -105,6 +105,8 @@ def _section(given: object, place: str, backends: dict[str, str | None]) -> Sect
 def _pin(given: object, place: str, backends: dict[str, str | None]) -> Pin:
     record = _typed(given, dict, place)
     op = _field(record, "op", str, place).strip()
+    if "::" not in op and not re.fullmatch("[a-z][a-z0-9_]*", op):
+        raise ValueError(f"{place}.op is {op!r:.60}, expected an op's name such as 'rms_norm' or 'acme::swish'")
     needs_grad = _typed(record.get("needs_grad", False), bool, f"{place}.needs_grad")
     texts = _field(record, "arguments", dict, place)
     texts = {name: _typed(text, str, f"{place}.arguments.{name:.40}") for name, text in texts.items()}

@@ -101,6 +101,7 @@ class Guide:
         self._unlisted = Steering(self, self._ranking(()), None, None)
         backends = {kernel.partition("/")[0] for pin in pins for kernel in pin.kernels}
         self.lost_backend = self._lost(sorted(backends)) if base.strict and not named else None
+        self.undisputed = self._undisputed()
 
     def steering(self, call: Call, reference_only: str | None) -> Steering:
         """A profile lists no call that only the reference can serve."""
@@ -110,6 +111,14 @@ class Guide:
                 if each.pin and all(map(le, sizes, each.pin.box.high)) and all(map(le, each.pin.box.low, sizes)):
                     return each
         return self._unlisted
+
+    def _undisputed(self) -> Contender | None:
+        """The kernel that comes first whether a call is listed or not: where it accepts, no call need be looked up."""
+        first = next((each for each in self.base.contenders if not each.out), None)
+        leaders = [each.settled for listed in self._listed.values() for each in listed]
+        if first is None or first.reference or not leaders or any(each is not first for each in leaders):
+            return None
+        return None if self.lost_backend or self.drift(first) else first
 
     def _ranking(self, kernels: tuple[str, ...]) -> Ranking:
         base, order = self.base, {kernel: index for index, kernel in enumerate(kernels)}
