@@ -1,0 +1,150 @@
+"""The function that the dispatcher calls: it imports a launcher late, and checks it before it is trusted."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kernel_core as kc
+
+from ._failures import mode, report
+from ._probes import MATRIX_ROWS, Draw, Probe
+from ._reference import definition
+from ._target import Target
+
+# Of a result's largest value, by the coarsest dtype in the call: eight roundings, or in float32 a sum in any order.
+_ALLOWED = {torch.bfloat16: 3.2e-2, torch.float16: 4e-3, torch.float32: 2e-5}
+_MOST_VARIANTS = 4096
+
+
+class _Mismatch(kc.KernelUnavailable):
+    pass
+
+
+class GuardedLauncher:
+    """Takes no lock: a check runs autograd, whose threads may call kernels. Racing threads only check twice."""
+
+    def __init__(
+        self, op: str, name: str, launcher: str, probe: Probe, target_of: Callable[[torch.device], Target]
+    ) -> None:
+        self._op, self._name, self._path, self._probe, self._target_of = op, name, launcher, probe, target_of
+        self._parameters = list(inspect.signature(probe).parameters)[1:]
+        self.__signature__ = inspect.Signature(
+            [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in self._parameters]
+        )
+        # By variant: why it cannot run, or None. A failed build takes seconds, and decoding has a new call each token.
+        self._verdicts: dict[Hashable, str | None] = {}
+        self._wrong_on: dict[str, str] = {}  # by architecture
+
+    @cached_property
+    def _launcher(self) -> Callable[..., Any]:
+        try:
+            importlib.import_module("triton")
+        except (ImportError, OSError) as error:
+            raise kc.KernelUnavailable(
+                f"Triton cannot be imported ({error}); install the version that your torch requires"
+            ) from error
+        module, function = self._path.split(".")
+        launcher: Callable[..., Any] = getattr(importlib.import_module(f"._kernels.{module}", __package__), function)
+        return launcher
+
+    def __call__(self, **arguments: Any) -> Any:
+        device = arguments[self._parameters[0]].device
+        target = self._target_of(device)
+        variant = self._variant(target, arguments)
+        if reason := self._wrong_on.get(target.arch) or self._verdicts.get(variant):
+            raise kc.KernelUnavailable(reason)
+        try:
+            if variant not in self._verdicts and not _is_capturing(device):
+                if mode() == "on" and not target.proven:
+                    self._check(target, device, arguments)
+                self._record(variant, None)
+            return self._launcher(target, **arguments)
+        except kc.KernelUnavailable as error:
+            report(f"The kernel '{self._name}' for {self._op}", error, "The next kernel runs instead.")
+            if isinstance(error, _Mismatch):
+                self._wrong_on[target.arch] = str(error)
+            elif error.__cause__ is not None:  # not a limit that only this call's size has met
+                self._record(variant, str(error))
+            raise
+
+    def _record(self, variant: Hashable, reason: str | None) -> None:
+        if len(self._verdicts) >= _MOST_VARIANTS:
+            self._verdicts.clear()
+        self._verdicts[variant] = reason
+
+    def _variant(self, target: Target, arguments: dict[str, Any]) -> Hashable:
+        """Roughly what Triton compiles anew for: dtypes, options, gradients, and the tile that the sizes choose."""
+        shape, recording = arguments[self._parameters[0]].shape, torch.is_grad_enabled()
+        kinds: list[Hashable] = [target.arch, (shape[-1] - 1).bit_length() if shape else 0]
+        if self._op.startswith("quantized"):
+            kinds.append((min(prod(shape[:-1]), MATRIX_ROWS) - 1).bit_length())
+        for name in self._parameters:
+            value = arguments[name]
+            if isinstance(value, Tensor):
+                kinds += (value.dtype, recording and value.requires_grad)
+            elif isinstance(value, kc.QuantizedWeight):
+                kinds += (value.bits, value.group_size)
+            else:
+                kinds.append(value if name == "dim" or isinstance(value, (str, bool)) else value is None)
+        return tuple(kinds)
+
+    def _check(self, target: Target, device: torch.device, arguments: dict[str, Any]) -> None:
+        launcher, draw, recording = partial(self._launcher, target), Draw(), torch.is_grad_enabled()
+        # The hooks hide the check from a checkpoint around the user's call, which counts the tensors that are saved.
+        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with torch.inference_mode(False), torch.set_grad_enabled(recording), torch.autocast("cpu", enabled=False), hooks:
+            for call in self._probe(draw, **arguments):
+                dtypes = {each.dtype for each in call.values() if isinstance(each, Tensor)}
+                allowed = max(_ALLOWED.get(each, _ALLOWED[torch.float32]) for each in dtypes)
+                found = _results(launcher, {name: _on(device, each) for name, each in call.items()})
+                expected = _results(definition(self._op), {name: _widened(each) for name, each in call.items()})
+                for name, true in expected.items():
+                    if not _is_close(found[name], true, allowed):
+                        raise _Mismatch(
+                            f"{self._op} disagreed with the reference in {name}, when first used on {target.arch}"
+                        )
+
+
+def _is_capturing(device: torch.device) -> bool:
+    """A check waits for the device, which would ruin a graph that is being captured."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _on(device: torch.device, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to(device).requires_grad_(value.requires_grad)
+    return value.to(device) if isinstance(value, kc.QuantizedWeight) else value
+
+
+def _widened(value: Any) -> Any:
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return value.detach().double().requires_grad_(value.requires_grad) if is_float else value
+
+
+def _results(function: Callable[..., Any], call: dict[str, Any]) -> dict[str, Tensor]:
+    result = function(**call)
+    outputs = result if isinstance(result, tuple) else (result,)
+    found = {f"output {index}": each for index, each in enumerate(outputs)}
+    if ends := [each for each in outputs if each.requires_grad]:
+        leaves = {name: each for name, each in call.items() if isinstance(each, Tensor) and each.requires_grad}
+        draw = Draw()
+        incoming = [draw.normal(*each.shape).bfloat16().to(each) for each in ends]  # equal in every dtype
+        gradients = torch.autograd.grad(ends, list(leaves.values()), incoming)
+        found |= {f"the gradient of {name}": each for name, each in zip(leaves, gradients, strict=True)}
+    return found
+
+
+def _is_close(found: Tensor, true: Tensor, allowed: float) -> bool:
+    if found.shape != true.shape or not true.numel():
+        return found.shape == true.shape
+    error, peak = (found.detach().cpu().double() - true.detach()).abs().max(), true.detach().abs().max()
+    return bool(error <= allowed * peak + 1e-6)  # the constant is for gradients that cancel to nothing

@@ -1,0 +1,156 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""Forward `attention` by online softmax: over tiles of queries or, when there are few, also over shares of the keys."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._launch import ceil_div, launch, power_of_two
+from .._target import Target, Tiles, tile_for
+from .softmax import NEVER, finite_or_zero
+
+_MOST_SPLITS = 32
+_LEAST_KEYS_IN_A_SPLIT = 256  # fewer would not repay the launch that joins the splits
+
+
+@triton.jit
+def _tanh(x):
+    """The closed form cancels near zero, where a series takes over. libdevice's is not in the interpreter."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.0625, series, 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x)))
+
+
+@triton.jit(do_not_specialize=["bundles", "sharing", "queries", "keys", "reach", "window", "splits", "split_keys"])
+def attend(
+    q, k, v, mask, out, statistics, q_strides, k_strides, v_strides, mask_strides, bundles, sharing, queries, keys,
+    mask_keys, reach, window, splits, split_keys, scale, softcap, BUNDLE: tl.constexpr, DIM: tl.constexpr,
+    V_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """A tile's rows are (query, head) pairs of `BUNDLE` heads, which read their common keys once.
+
+    A sample has `bundles` bundles, and `sharing` of them use one key head. The query at position p sees the keys after
+    p - `window`, up to p + `reach`. With `statistics`, `out` takes each split's sums before their division.
+    """
+    tiles = tl.cdiv(queries * BUNDLE, ROWS)
+    program = tl.program_id(0)
+    first_row = (tiles - 1 - program % tiles) * ROWS  # late queries see the most keys, so they start first
+    split = program // tiles % splits
+    bundle = (program // tiles // splits % bundles).to(tl.int64)
+    sample = (program // tiles // splits // bundles).to(tl.int64)
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    query, head = row // BUNDLE, bundle * BUNDLE + row % BUNDLE
+    live, position = query < queries, query + (keys - queries)
+    feature, v_feature = tl.arange(0, DIM_BLOCK)[None, :].to(tl.int64), tl.arange(0, V_BLOCK)[None, :].to(tl.int64)
+
+    # Without a mask, some row sees each key in this range: nothing else is read, such as a cache's unwritten part.
+    low = tl.maximum(first_row // BUNDLE + (keys - queries) - window + 1, 0)
+    high = tl.minimum(tl.minimum((first_row + ROWS - 1) // BUNDLE, queries - 1) + (keys - queries) + reach + 1, keys)
+    begin = (low // KEYS + split * (split_keys // KEYS)) * KEYS
+    end = tl.minimum(begin + split_keys, high)
+
+    q += sample * q_strides[0] + head * q_strides[1] + query.to(tl.int64) * q_strides[2]
+    asked = tl.load(q + feature * q_strides[3], live & (feature < DIM), 0.0)
+    index = tl.arange(0, KEYS)
+    k += sample * k_strides[0] + bundle // sharing * k_strides[1]
+    v += sample * v_strides[0] + bundle // sharing * v_strides[1]
+    k_offsets = index[:, None].to(tl.int64) * k_strides[2] + feature * k_strides[3]
+    v_offsets = index[:, None].to(tl.int64) * v_strides[2] + v_feature * v_strides[3]
+    if mask is not None:
+        mask += sample * mask_strides[0] + bundle * mask_strides[1] + query.to(tl.int64) * mask_strides[2]
+
+    peak, total = tl.full([ROWS, 1], NEVER, tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    sums = tl.zeros([ROWS, V_BLOCK], tl.float32)
+    for start in range(begin, end, KEYS):
+        key, done = tl.multiple_of(start, KEYS) + index, tl.cast(start, tl.int64)
+        wanted = ((key >= low) & (key < end))[:, None]
+        key_block = tl.load(k + done * k_strides[2] + k_offsets, wanted & (feature < DIM), 0.0)
+        values = tl.load(v + done * v_strides[2] + v_offsets, wanted & (v_feature < V_DIM), 0.0)
+        scores = tl.dot(asked, tl.trans(key_block), input_precision="ieee") * scale
+        if softcap is not None:
+            scores = softcap * _tanh(scores * (1.0 / softcap))
+        key = key[None, :]
+        visible = (key > position - window) & (key < tl.minimum(position + reach + 1, end))
+        if mask is not None:
+            given = tl.load(mask + key.to(tl.int64) * mask_strides[3], live & (key < mask_keys), 0)
+            if given.dtype == tl.uint8:
+                visible &= given != 0
+            else:
+                scores += given.to(tl.float32)
+                visible &= live & (given.to(tl.float32) != NEVER)
+            # A weight of zero times NaN is NaN, so values that no row sees are cleared.
+            values = tl.where(tl.max(visible.to(tl.int32), 0)[:, None] > 0, values, 0.0)
+        scores = tl.where(visible, scores, NEVER)
+        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        shift = finite_or_zero(higher)
+        weights, fading = tl.exp(scores - shift), tl.exp(peak - shift)
+        total = total * fading + tl.sum(weights, 1, keep_dims=True)
+        sums = tl.dot(weights.to(values.dtype), values, sums * fading, input_precision="ieee")
+        peak = higher
+
+    place = ((sample * bundles * BUNDLE + head) * queries + query) * splits + split
+    if statistics is None:
+        sums = tl.where(total == 0.0, 0.0, sums * (1.0 / total))
+    else:
+        tl.store(statistics + 2 * place, peak, live)
+        tl.store(statistics + 2 * place + 1, total, live)
+    tl.store(out + place * V_DIM + v_feature, sums, live & (v_feature < V_DIM))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_splits(partials, statistics, out, splits, V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, SPLITS: tl.constexpr):
+    row, split, feature = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None], tl.arange(0, V_BLOCK)[None, :]
+    place, used = row * splits + split, split < splits
+    peaks = tl.load(statistics + 2 * place, used, NEVER)
+    weights = tl.exp(peaks - finite_or_zero(tl.max(peaks)))
+    total = tl.sum(weights * tl.load(statistics + 2 * place + 1, used, 0.0))
+    sums = tl.sum(weights * tl.load(partials + place * V_DIM + feature, used & (feature < V_DIM), 0.0), 0, keep_dims=True)
+    tl.store(out + row * V_DIM + feature, tl.where(total == 0.0, 0.0, sums / total), feature < V_DIM)
+
+
+def _attention(
+    target: Target, tiles: Tiles, most_splits: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
+    scale: float | None, window: int | None, softcap: float | None,
+) -> Tensor:  # fmt: skip
+    (batch, heads, queries, dim), (_, key_heads, keys, v_dim) = q.shape, v.shape
+    out = q.new_empty((batch, heads, queries, v_dim))
+    if not out.numel() or not keys:
+        return out.zero_()
+    tile = tile_for(target.tuning.float32_attention if q.dtype == torch.float32 else tiles, max(dim, v_dim))
+    bundle, mask_strides = heads // key_heads, None
+    if mask is not None:
+        mask = (mask.view(torch.uint8) if mask.dtype == torch.bool else mask).expand(batch, heads, queries, keys)
+        # Strides of single elements grow with the keys for nothing, and would make Triton compile again.
+        mask_strides = tuple(stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True))
+        if mask_strides[1]:  # a value that one head hides must not reach it by way of another
+            bundle = 1
+    window = keys if window is None else min(window, keys)
+
+    programs = batch * (heads // bundle) * ceil_div(queries * bundle, tile.rows)
+    span = min(keys, window + queries + tile.columns)  # a tile's range starts at a whole block of keys
+    splits = max(1, min(most_splits, 2 * target.processors // programs, span // _LEAST_KEYS_IN_A_SPLIT))
+    split_keys = ceil_div(span, splits * tile.columns) * tile.columns
+    partials, statistics, v_block = out, None, power_of_two(v_dim)
+    if splits > 1:
+        partials = q.new_empty((batch * heads * queries, splits, v_dim), dtype=torch.float32)
+        statistics = q.new_empty((batch * heads * queries, splits, 2), dtype=torch.float32)
+    launch(
+        attend, target, programs * splits, q, k, v, mask, partials, statistics, q.stride(), k.stride(), v.stride(),
+        mask_strides, heads // bundle, heads // key_heads // bundle, queries, keys, 0 if mask is None else keys,
+        0 if causal else queries, window, splits, split_keys, max(dim, 1) ** -0.5 if scale is None else scale, softcap,
+        bundle, dim, v_dim, power_of_two(dim), v_block, tile.rows, tile.columns,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if splits > 1:
+        launch(join_splits, target, len(partials), partials, statistics, out, splits, v_dim, v_block, _MOST_SPLITS)
+    return out
+
+
+def tiled(target: Target, **arguments) -> Tensor:
+    tiles = target.tuning.attention if arguments["mask"] is None else target.tuning.masked_attention
+    return _attention(target, tiles, 1, **arguments)
+
+
+def split(target: Target, **arguments) -> Tensor:
+    return _attention(target, target.tuning.split_attention, _MOST_SPLITS, **arguments)

@@ -1,0 +1,125 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""`cross_entropy`. It keeps two numbers for each row, and never stores the probabilities."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._autograd import Gradients, by_definition, by_kernels, records
+from .._launch import launch
+from .._layout import elementwise_tile, new_like, reducing_tile
+from .._reference import definition
+from .._target import Target
+from .rows import load, own_tile, tile_rows
+from .softmax import peak_and_sum
+
+_LOSSES_AT_ONCE = 2048
+
+
+@triton.jit(do_not_specialize=["rows", "ignore_index"])
+def cross_entropy_forward(
+    logits, labels, losses, statistics, strides, label_step, rows, classes, ignore_index,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tile_rows(tl.program_id(0), ROWS)
+    live = row < rows
+    label = tl.load(labels + row * label_step, live, 0).to(tl.int64)
+    counted = live & (label != ignore_index)
+    valid = (label >= 0) & (label < classes)
+    tl.device_assert(valid | ~counted, "cross_entropy: a target is neither a class nor ignore_index")
+    logits += row * strides[0]
+    peak, total = peak_and_sum(logits, strides[1], counted, classes, ROWS, BLOCK)
+    chosen = load(logits, strides[1], label, counted & valid)
+    tl.store(losses + row, tl.where(counted, (peak - chosen) + tl.log(total), 0.0), live)
+    if statistics is not None:  # apart, since their sum would round away the logarithm beside a large peak
+        tl.store(statistics + 2 * row, peak, live)
+        tl.store(statistics + 2 * row + 1, 1.0 / total, live)
+
+
+@triton.jit(do_not_specialize=["rows", "ignore_index"])
+def cross_entropy_reduce(losses, labels, out, count, label_step, rows, ignore_index, BLOCK: tl.constexpr):
+    """One program: the sum of the losses or, given a place for their `count`, their mean."""
+    sums, counts = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, rows, BLOCK):
+        row = start + tl.arange(0, BLOCK).to(tl.int64)
+        sums += tl.load(losses + row, row < rows, 0.0)
+        label = tl.load(labels + row * label_step, row < rows, 0).to(tl.int64)
+        counts += ((row < rows) & (label != ignore_index)).to(tl.int32)
+    result = tl.sum(sums)
+    if count is not None:
+        counted = tl.sum(counts).to(tl.float32)
+        tl.store(count, counted)
+        result = tl.div_rn(result, counted)
+    tl.store(out, result)
+
+
+@triton.jit(do_not_specialize=["rows", "ignore_index", "grad_step"])
+def cross_entropy_backward(
+    logits, labels, statistics, count, grad, logits_grad, strides, label_step, grad_step, rows, classes, ignore_index,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, column, mask = own_tile(rows, classes, ROWS, BLOCK)
+    live = row < rows
+    values = load(logits + row * strides[0], strides[1], column, mask)
+    label = tl.load(labels + row * label_step, live, 0).to(tl.int64)
+    peak, inverse = tl.load(statistics + 2 * row, live, 0.0), tl.load(statistics + 2 * row + 1, live, 0.0)
+    incoming = tl.load(grad + row * grad_step, live, 0.0)
+    if count is not None:
+        incoming /= tl.load(count)
+    result = (tl.exp(values - peak) * inverse - tl.where(column == label, 1.0, 0.0)) * incoming
+    tl.store(logits_grad + row * classes + column, tl.where(label != ignore_index, result, 0.0), mask)
+
+
+def _forward(
+    gpu: Target, logits: Tensor, labels: Tensor, ignore_index: int, reduction: str, *, keep: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    (rows, classes), new = logits.shape, partial(logits.new_empty, dtype=torch.float32)
+    losses, statistics, tile = new(rows), new((rows, 2)) if keep else None, reducing_tile(gpu.tuning, classes)
+    # Triton drops assertions unless `debug` is set, which would also check every integer operation.
+    launch(
+        cross_entropy_forward, gpu, tile.programs(rows), logits, labels, losses, statistics, logits.stride(),
+        labels.stride(0), rows, classes, ignore_index, **tile.options, debug=True, sanitize_overflow=False,
+    )  # fmt: skip
+    if reduction == "none":
+        return losses, statistics, None
+    out, count = new(()), new(()) if reduction == "mean" else None
+    launch(cross_entropy_reduce, gpu, 1, losses, labels, out, count, labels.stride(0), rows, ignore_index, _LOSSES_AT_ONCE)
+    return out, statistics, count
+
+
+def _backward(gpu: Target, saved: tuple[Any, ...], ignore_index: int, grad: Tensor) -> Gradients:
+    logits, labels, statistics, count = saved
+    (rows, classes), logits_grad = logits.shape, new_like(logits)
+    tile = elementwise_tile(gpu.tuning, classes)
+    launch(
+        cross_entropy_backward, gpu, tile.programs(rows, classes), logits, labels, statistics, count, grad, logits_grad,
+        logits.stride(), labels.stride(0), grad.stride(0) if grad.ndim else 0, rows, classes, ignore_index,
+        **tile.options,
+    )  # fmt: skip
+    return [logits_grad]
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gpu: Target, logits: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
+        out, statistics, count = _forward(gpu, logits, labels, ignore_index, reduction, keep=True)
+        ctx.save_for_backward(logits, labels, statistics, count)
+        ctx.gpu, ctx.ignore_index, ctx.reduction = gpu, ignore_index, reduction
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        found = by_kernels("cross_entropy", partial(_backward, ctx.gpu, saved, ctx.ignore_index, grad), grad)
+        defined = partial(definition("cross_entropy"), ignore_index=ctx.ignore_index, reduction=ctx.reduction)
+        return None, (found or by_definition(defined, saved[:2], grad))[0], None, None, None
+
+
+def cross_entropy(gpu: Target, logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Any:
+    if records(logits):
+        return _CrossEntropy.apply(gpu, logits, target, ignore_index, reduction)
+    return _forward(gpu, logits, target, ignore_index, reduction, keep=False)[0]

@@ -1,0 +1,99 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""`gated_activation`. The backward pass computes the activation again, so only the inputs are kept."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._autograd import Gradients, by_definition, by_kernels, records
+from .._launch import launch
+from .._layout import as_rows, elementwise_tile, new_like
+from .._reference import definition
+from .._target import Target
+from .rows import load, own_tile, row_offsets
+
+
+@triton.jit
+def _share_and_slope(gate, ACTIVATION: tl.constexpr):
+    """Each activation is `gate * share(gate)`. Gives the share and its derivative."""
+    if ACTIVATION == "gelu":
+        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        slope = 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel
+        share = tl.sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
+        slope = share * (1.0 - share) * (1.5957691216057308 + 0.21406444881780073 * gate * gate)
+    else:
+        share = tl.sigmoid(gate)
+        slope = share * (1.0 - share)
+    return share, slope
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gated_forward(
+    gate, up, out, sizes, gate_strides, up_strides, rows, width,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, column, mask = own_tile(rows, width, ROWS, BLOCK)
+    gates = load(gate + row_offsets(row, sizes, gate_strides), gate_strides[-1], column, mask)
+    ups = load(up + row_offsets(row, sizes, up_strides), up_strides[-1], column, mask)
+    share, _ = _share_and_slope(gates, ACTIVATION)
+    tl.store(out + row * width + column, gates * share * ups, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gated_backward(
+    gate, up, grad, gate_grad, up_grad, sizes, gate_strides, up_strides, grad_strides, rows, width,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, column, mask = own_tile(rows, width, ROWS, BLOCK)
+    gates = load(gate + row_offsets(row, sizes, gate_strides), gate_strides[-1], column, mask)
+    ups = load(up + row_offsets(row, sizes, up_strides), up_strides[-1], column, mask)
+    incoming = load(grad + row_offsets(row, sizes, grad_strides), grad_strides[-1], column, mask)
+    share, slope = _share_and_slope(gates, ACTIVATION)
+    tl.store(gate_grad + row * width + column, incoming * ups * (share + gates * slope), mask)
+    tl.store(up_grad + row * width + column, incoming * (gates * share), mask)
+
+
+def _elementwise(kernel: Any, target: Target, activation: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    count = inputs[0].numel()
+    if all(each.is_contiguous() for each in inputs):  # one long row, which is aligned whatever the width
+        width, layout = count, ((0,), *[(0, 1)] * len(inputs))
+    else:
+        width, layout = inputs[0].shape[-1], as_rows(*inputs)
+    rows, tile = count // max(width, 1), elementwise_tile(target.tuning, width)
+    launch(kernel, target, tile.programs(rows, width), *inputs, *outputs, *layout, rows, width, activation, **tile.options)
+
+
+def _forward(target: Target, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    out = new_like(gate)
+    _elementwise(gated_forward, target, activation, [gate, up], [out])
+    return out
+
+
+def _backward(target: Target, gate: Tensor, up: Tensor, activation: str, grad: Tensor) -> Gradients:
+    grads = [new_like(gate), new_like(up)]
+    _elementwise(gated_backward, target, activation, [gate, up, grad], grads)
+    return grads
+
+
+class _GatedActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, target: Target, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.target, ctx.activation = target, activation
+        return _forward(target, gate, up, activation)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        found = by_kernels("gated_activation", partial(_backward, ctx.target, gate, up, ctx.activation, grad), grad)
+        defined = partial(definition("gated_activation"), activation=ctx.activation)
+        return None, *(found or by_definition(defined, (gate, up), grad)), None
+
+
+def gated_activation(target: Target, gate: Tensor, up: Tensor, activation: str) -> Any:
+    return (_GatedActivation.apply if records(gate, up) else _forward)(target, gate, up, activation)

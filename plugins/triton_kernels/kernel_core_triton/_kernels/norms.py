@@ -1,0 +1,244 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""`rms_norm`, `add_rms_norm` and `layer_norm`: one kernel, with or without a residual and a mean."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._autograd import Gradients, by_definition, by_kernels, records
+from .._launch import ceil_div, launch
+from .._layout import as_rows, new_like, reducing_tile, step_of
+from .._reference import definition
+from .._target import Target
+from .rows import load, row_offsets, tile_rows
+
+# Warps of the backward kernel that one processor holds. More programs than fit would only add partial sums.
+_RESIDENT_WARPS = 16
+
+
+@triton.jit
+def _summed(x, x_strides, residual, residual_strides, column, mask):
+    values = load(x, x_strides[-1], column, mask)
+    if residual is not None:
+        values += load(residual, residual_strides[-1], column, mask)
+        values = values.to(x.dtype.element_ty).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _write(out, total, values, mean, rstd, weight, weight_step, bias, bias_step, offset, row, column, live, width):
+    place, inside = row * width + column, column < width
+    if total is not None:
+        tl.store(total + place, values, live & inside)
+    normed = (values - mean) * rstd
+    if weight is not None:
+        normed *= offset + load(weight, weight_step, column, inside)
+    if bias is not None:
+        normed += load(bias, bias_step, column, inside)
+    tl.store(out + place, normed, live & inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_forward(
+    x, residual, weight, bias, out, total, means, rstds, sizes, x_strides, residual_strides, weight_step, bias_step,
+    rows, width, eps, offset, CENTRED: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A row's first block stays in registers. The rest of a wide row is read again for each pass."""
+    row, column = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    live, count = row < rows, tl.cast(width, tl.float32)
+    x += row_offsets(row, sizes, x_strides)
+    if residual is not None:
+        residual += row_offsets(row, sizes, residual_strides)
+    first = _summed(x, x_strides, residual, residual_strides, column, live & (column < width))
+
+    mean = 0.0
+    if CENTRED:
+        sums = first
+        if WIDE:
+            for start in range(BLOCK, width, BLOCK):
+                sums += _summed(x, x_strides, residual, residual_strides, start + column, live & (start + column < width))
+        mean = tl.div_rn(tl.sum(sums, 1, keep_dims=True), count)
+    centred = tl.where(column < width, first - mean, 0.0)
+    squares = centred * centred
+    if WIDE:
+        for start in range(BLOCK, width, BLOCK):
+            mask = live & (start + column < width)
+            centred = tl.where(mask, _summed(x, x_strides, residual, residual_strides, start + column, mask) - mean, 0.0)
+            squares += centred * centred
+    rstd = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / count + eps)
+
+    if means is not None:
+        tl.store(means + row, mean, live)
+    if rstds is not None:
+        tl.store(rstds + row, rstd, live)
+    _write(out, total, first, mean, rstd, weight, weight_step, bias, bias_step, offset, row, column, live, width)
+    if WIDE:
+        for start in range(BLOCK, width, BLOCK):
+            later = start + column
+            values = _summed(x, x_strides, residual, residual_strides, later, live & (later < width))
+            _write(out, total, values, mean, rstd, weight, weight_step, bias, bias_step, offset, row, later, live, width)
+
+
+@triton.jit
+def _backward_inputs(x, grad, means, rstds, sizes, x_strides, grad_strides, row, column, live, width):
+    """The normalized values, the incoming gradient and the reciprocal deviation; zeros outside the tensor."""
+    mask = live & (column < width)
+    values = load(x + row_offsets(row, sizes, x_strides), x_strides[-1], column, mask)
+    incoming = load(grad + row_offsets(row, sizes, grad_strides), grad_strides[-1], column, mask)
+    rstd = tl.load(rstds + row, live, 0.0)
+    if means is not None:
+        values = tl.where(mask, values - tl.load(means + row, live, 0.0), 0.0)
+    return values * rstd, incoming, rstd
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_row_sums(
+    x, grad, weight, means, rstds, row_sums, sizes, x_strides, grad_strides, weight_step, rows, width, offset,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The two sums that `norm_backward` needs of each row, for rows too wide for it to see whole."""
+    row = tile_rows(tl.program_id(0), ROWS)
+    live = row < rows
+    along, level = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        normed, scaled, _ = _backward_inputs(x, grad, means, rstds, sizes, x_strides, grad_strides, row, column, live, width)
+        if weight is not None:
+            scaled *= offset + load(weight, weight_step, column, column < width)
+        along += scaled * normed
+        level += scaled
+    tl.store(row_sums + 2 * row, tl.sum(along, 1, keep_dims=True), live)
+    tl.store(row_sums + 2 * row + 1, tl.sum(level, 1, keep_dims=True), live)
+
+
+@triton.jit(do_not_specialize=["rows", "shares"])
+def norm_backward(
+    x, grad, extra, weight, means, rstds, row_sums, x_grad, weight_grads, bias_grads, sizes, x_strides, grad_strides,
+    extra_strides, weight_step, rows, width, offset, shares, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program takes one block of columns in one of `shares` shares of the rows, and sums the parameters' gradients."""
+    share = tl.program_id(0) % shares
+    column = tl.program_id(0) // shares * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside, count = column < width, tl.cast(width, tl.float32)
+    weight_sums, bias_sums = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    factor = 1.0
+    if weight is not None:
+        factor = offset + load(weight, weight_step, column, inside)
+    for tile in range(share, (rows.to(tl.int64) + ROWS - 1) // ROWS, shares):
+        row = tile_rows(tile, ROWS)
+        live = row < rows
+        normed, incoming, rstd = _backward_inputs(x, grad, means, rstds, sizes, x_strides, grad_strides, row, column, live, width)
+        weight_sums += incoming * normed
+        bias_sums += incoming
+        scaled = incoming * factor
+        if row_sums is None:
+            along, level = tl.sum(scaled * normed, 1, keep_dims=True), tl.sum(scaled, 1, keep_dims=True)
+        else:
+            along, level = tl.load(row_sums + 2 * row, live, 0.0), tl.load(row_sums + 2 * row + 1, live, 0.0)
+        scaled -= normed * (along / count)
+        if means is not None:
+            scaled -= level / count
+        scaled *= rstd
+        if extra is not None:
+            scaled += load(extra + row_offsets(row, sizes, extra_strides), extra_strides[-1], column, live & inside)
+        tl.store(x_grad + row * width + column, scaled, live & inside)
+    place = share.to(tl.int64) * width + column
+    if weight_grads is not None:
+        tl.store(weight_grads + place, tl.sum(weight_sums, 0, keep_dims=True), inside)
+    if bias_grads is not None:
+        tl.store(bias_grads + place, tl.sum(bias_sums, 0, keep_dims=True), inside)
+
+
+def _forward(
+    target: Target, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float,
+    offset: float, centred: bool, *, keep: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """The result, the sum with the residual and, if they are to be kept, each row's mean and reciprocal deviation."""
+    width = x.shape[-1]
+    rows, tile = x.numel() // max(width, 1), reducing_tile(target.tuning, width, roomy=True)
+    out, total = new_like(x), None if residual is None else new_like(x)
+    means = x.new_empty(rows, dtype=torch.float32) if keep and centred else None
+    rstds = x.new_empty(rows, dtype=torch.float32) if keep else None
+    launch(
+        norm_forward, target, tile.programs(rows), x, residual, weight, bias, out, total, means, rstds,
+        *as_rows(x, residual), step_of(weight), step_of(bias), rows, width, eps, offset, centred, tile.wide,
+        **tile.options,
+    )  # fmt: skip
+    return out, total, means, rstds
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, extra: Tensor | None) -> Gradients:
+    x, weight, bias, means, rstds = saved
+    target, width = ctx.target, x.shape[-1]
+    rows, tile = len(rstds), reducing_tile(target.tuning, width)
+    sizes, x_strides, grad_strides, extra_strides = as_rows(x, grad, extra)
+    row_sums = x.new_empty((rows, 2), dtype=torch.float32) if tile.wide else None
+    if tile.wide:
+        launch(
+            norm_row_sums, target, tile.programs(rows), x, grad, weight, means, rstds, row_sums, sizes, x_strides,
+            grad_strides, step_of(weight), rows, width, ctx.offset, **tile.options,
+        )  # fmt: skip
+
+    wanted, shares, blocks = ctx.needs_input_grad[3:5], tile.programs(rows), ceil_div(width, tile.block)
+    if any(wanted):
+        shares = min(shares, ceil_div(target.processors * _RESIDENT_WARPS, tile.warps * blocks))
+    x_grad = new_like(x)
+    partials = [x.new_empty((shares, width), dtype=torch.float32) if each else None for each in wanted]
+    launch(
+        norm_backward, target, shares * blocks, x, grad, extra, weight, means, rstds, row_sums, x_grad, *partials, sizes,
+        x_strides, grad_strides, extra_strides, step_of(weight), rows, width, ctx.offset, shares, **tile.options,
+    )  # fmt: skip
+    pairs = zip(partials, (weight, bias), strict=True)
+    return [x_grad, *(None if sums is None else sums.sum(0).to(like.dtype) for sums, like in pairs)]
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, target: Target, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        eps: float, offset: float, centred: bool,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        out, total, means, rstds = _forward(target, x, residual, weight, bias, eps, offset, centred, keep=True)
+        ctx.save_for_backward(x if total is None else total, weight, bias, means, rstds)
+        ctx.target, ctx.eps, ctx.offset, ctx.op = target, eps, offset, "layer_norm" if centred else "rms_norm"
+        ctx.set_materialize_grads(False)
+        if total is not None and not any(ctx.needs_input_grad[1:3]):
+            ctx.mark_non_differentiable(total)
+        return out, total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, extra: Tensor | None) -> tuple[Tensor | None, ...]:
+        found: Gradients | None = [extra, None, None]
+        if grad is not None:
+            saved = ctx.saved_tensors
+            found = by_kernels(ctx.op, partial(_backward, ctx, saved, grad, extra), grad, extra)
+            if found is None:
+                x_grad, *others = by_definition(partial(_defined, ctx), saved[:3], grad)
+                found = [x_grad if extra is None or x_grad is None else x_grad + extra, *others]
+        assert found is not None
+        x_grad, weight_grad, bias_grad = found
+        return None, x_grad, x_grad if ctx.needs_input_grad[2] else None, weight_grad, bias_grad, None, None, None
+
+
+def _defined(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
+    return definition(ctx.op)(x, weight, eps=ctx.eps, **({"bias": bias} if ctx.op == "layer_norm" else {"offset": ctx.offset}))
+
+
+def _norm(target: Target, *arguments: Any) -> Any:
+    return _Norm.apply(target, *arguments) if records(*arguments[:4]) else _forward(target, *arguments, keep=False)[:2]
+
+
+def rms_norm(target: Target, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Any:
+    return _norm(target, x, None, weight, None, eps, offset, False)[0]
+
+
+def add_rms_norm(target: Target, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float) -> Any:
+    return _norm(target, x, residual, weight, None, eps, offset, False)
+
+
+def layer_norm(target: Target, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    return _norm(target, x, None, weight, bias, eps, 0.0, True)[0]

@@ -1,0 +1,131 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""`softmax` along any dimension, and the running sum of exponentials that `cross_entropy` shares."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._autograd import Gradients, by_kernels, records
+from .._launch import launch
+from .._layout import as_rows, new_like, reducing_tile
+from .._target import Target
+from .rows import load, row_offsets, tile_rows
+
+_ABREAST = 16  # rows taken together where neighbours in memory belong to different rows: a 32-byte sector of 16-bit values
+NEVER = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def finite_or_zero(peak):
+    """What to subtract before `exp`. While all values are -inf, subtracting their maximum would give NaN."""
+    return tl.where(peak == NEVER, 0.0, peak)
+
+
+@triton.jit
+def peak_and_sum(x, step, live, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Each row's maximum, and its sum of `exp(value - maximum)`, in one pass."""
+    peak, sums = tl.full([ROWS, 1], NEVER, tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        values = load(x, step, column, live & (column < width), NEVER)
+        higher = tl.maximum(peak, tl.max(values, 1, keep_dims=True))
+        shift = finite_or_zero(higher)
+        sums = sums * tl.exp(peak - shift) + tl.exp(values - shift)
+        peak = higher
+    return peak, tl.sum(sums, 1, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def softmax_forward(
+    x, out, sizes, x_strides, out_strides, rows, width, WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, column = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    live = row < rows
+    x += row_offsets(row, sizes, x_strides)
+    out += row_offsets(row, sizes, out_strides)
+    if WIDE:
+        peak, total = peak_and_sum(x, x_strides[-1], live, width, ROWS, BLOCK)
+        blocks = tl.cdiv(width, BLOCK)
+        for done in range(blocks):
+            later = (blocks - 1 - done) * BLOCK + column  # backwards: the row's end is likeliest to be in the cache
+            mask = live & (later < width)
+            shares = tl.exp(load(x, x_strides[-1], later, mask) - peak) * (1.0 / total)
+            tl.store(out + later.to(tl.int64) * out_strides[-1], shares, mask)
+    else:
+        mask = live & (column < width)
+        values = load(x, x_strides[-1], column, mask, NEVER)
+        powers = tl.exp(values - tl.max(values, 1, keep_dims=True))
+        shares = powers * (1.0 / tl.sum(powers, 1, keep_dims=True))
+        tl.store(out + column.to(tl.int64) * out_strides[-1], shares, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def softmax_backward(
+    out, grad, x_grad, sizes, out_strides, grad_strides, x_grad_strides, rows, width,
+    WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, column = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    live = row < rows
+    out += row_offsets(row, sizes, out_strides)
+    grad += row_offsets(row, sizes, grad_strides)
+    x_grad += row_offsets(row, sizes, x_grad_strides)
+    mask = live & (column < width)
+    shares, incoming = load(out, out_strides[-1], column, mask), load(grad, grad_strides[-1], column, mask)
+    products = shares * incoming
+    if WIDE:
+        for start in range(BLOCK, width, BLOCK):
+            later = start + column
+            inside = live & (later < width)
+            products += load(out, out_strides[-1], later, inside) * load(grad, grad_strides[-1], later, inside)
+    mean = tl.sum(products, 1, keep_dims=True)
+    tl.store(x_grad + column.to(tl.int64) * x_grad_strides[-1], shares * (incoming - mean), mask)
+    if WIDE:
+        for start in range(BLOCK, width, BLOCK):
+            later = start + column
+            inside = live & (later < width)
+            result = load(out, out_strides[-1], later, inside) * (load(grad, grad_strides[-1], later, inside) - mean)
+            tl.store(x_grad + later.to(tl.int64) * x_grad_strides[-1], result, inside)
+
+
+def _along(kernel: Any, target: Target, dim: int, *inputs: Tensor) -> Tensor:
+    result = new_like(inputs[0])
+    tensors, least_rows = [*inputs, result], 1
+    if result.ndim == 0:
+        tensors = [each[None] for each in tensors]
+    elif dim not in (-1, result.ndim - 1):
+        tensors = [each.movedim(dim, -1) for each in tensors]
+        least_rows = _ABREAST if result.stride(dim) > 1 else 1
+    width = tensors[0].shape[-1]
+    rows = result.numel() // max(width, 1)
+    tile = reducing_tile(target.tuning, width, roomy=len(inputs) == least_rows == 1, least_rows=least_rows)
+    launch(kernel, target, tile.programs(rows), *tensors, *as_rows(*tensors), rows, width, tile.wide, **tile.options)
+    return result
+
+
+def _backward(target: Target, dim: int, out: Tensor, grad: Tensor) -> Gradients:
+    return [_along(softmax_backward, target, dim, out, grad)]
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, target: Target, x: Tensor, dim: int) -> Tensor:
+        out = _along(softmax_forward, target, dim, x)
+        ctx.save_for_backward(out)
+        ctx.target, ctx.dim = target, dim
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (out,) = ctx.saved_tensors
+        if found := by_kernels("softmax", partial(_backward, ctx.target, ctx.dim, out, grad), grad):
+            return None, found[0], None
+        shares = out.float()
+        return None, (shares * (grad - (shares * grad).sum(ctx.dim, keepdim=True))).to(out.dtype), None
+
+
+def softmax(target: Target, x: Tensor, dim: int) -> Any:
+    return _Softmax.apply(target, x, dim) if records(x) else _along(softmax_forward, target, dim, x)

@@ -1,0 +1,18 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""The order in which programs take the tiles of a matrix product."""
+
+import triton
+import triton.language as tl
+
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def own_rows_and_columns(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Programs go down a band of row tiles before they move right, so those that run together share operands in L2."""
+    per_band = _BAND * tl.cdiv(columns, COLUMNS)
+    first, place = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(rows, ROWS) - first, _BAND)
+    row = (first + place % height) * ROWS + tl.arange(0, ROWS)
+    column = place // height * COLUMNS + tl.arange(0, COLUMNS)
+    return row.to(tl.int64), column.to(tl.int64)
