@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from . import replay
+
 
 def start() -> None:
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
@@ -19,6 +21,7 @@ def start() -> None:
     if not hasattr(interpreter, "like_a_gpu"):
         interpreter.like_a_gpu = True
         np.seterr(all="ignore")
+        replay.install(interpreter)
         _mend_arithmetic(interpreter)
         _replace_the_launch(interpreter)
 

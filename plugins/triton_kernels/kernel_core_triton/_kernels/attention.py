@@ -1,6 +1,8 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """Forward `attention` by online softmax: over tiles of queries or, when there are few, also over shares of the keys."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -25,13 +27,15 @@ def _tanh(x):
 @triton.jit(do_not_specialize=["bundles", "sharing", "queries", "keys", "reach", "window", "splits", "split_keys"])
 def attend(
     q, k, v, mask, out, statistics, q_strides, k_strides, v_strides, mask_strides, bundles, sharing, queries, keys,
-    mask_keys, reach, window, splits, split_keys, scale, softcap, BUNDLE: tl.constexpr, DIM: tl.constexpr,
+    mask_keys, reach, window, splits, split_keys, scale, softcap, BY_QUERY: tl.constexpr, BUNDLE: tl.constexpr,
+    DIM: tl.constexpr,
     V_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A tile's rows are (query, head) pairs of `BUNDLE` heads, which read their common keys once.
 
     A sample has `bundles` bundles, and `sharing` of them use one key head. The query at position p sees the keys after
     p - `window`, up to p + `reach`. With `statistics`, `out` takes each split's sums before their division.
+    A mask that is not `BY_QUERY` is one row for the whole tile.
     """
     tiles = tl.cdiv(queries * BUNDLE, ROWS)
     program = tl.program_id(0)
@@ -58,7 +62,9 @@ def attend(
     k_offsets = index[:, None].to(tl.int64) * k_strides[2] + feature * k_strides[3]
     v_offsets = index[:, None].to(tl.int64) * v_strides[2] + v_feature * v_strides[3]
     if mask is not None:
-        mask += sample * mask_strides[0] + bundle * mask_strides[1] + query.to(tl.int64) * mask_strides[2]
+        mask += sample * mask_strides[0] + bundle * mask_strides[1]
+        if BY_QUERY:
+            mask += query.to(tl.int64) * mask_strides[2]
 
     peak, total = tl.full([ROWS, 1], NEVER, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     sums = tl.zeros([ROWS, V_BLOCK], tl.float32)
@@ -73,14 +79,19 @@ def attend(
         key = key[None, :]
         visible = (key > position - window) & (key < tl.minimum(position + reach + 1, end))
         if mask is not None:
-            given = tl.load(mask + key.to(tl.int64) * mask_strides[3], live & (key < mask_keys), 0)
+            stored = key < mask_keys
+            if BY_QUERY:
+                stored &= live
+            given = tl.load(mask + key.to(tl.int64) * mask_strides[3], stored, 0)
             if given.dtype == tl.uint8:
-                visible &= given != 0
+                allowed = given != 0
             else:
                 scores += given.to(tl.float32)
-                visible &= live & (given.to(tl.float32) != NEVER)
+                allowed = stored & (given.to(tl.float32) != NEVER)
+            visible &= allowed
             # A weight of zero times NaN is NaN, so values that no row sees are cleared.
-            values = tl.where(tl.max(visible.to(tl.int32), 0)[:, None] > 0, values, 0.0)
+            seen = tl.max((visible if BY_QUERY else allowed).to(tl.int32), 0)
+            values = tl.where(seen[:, None] > 0, values, 0.0)
         scores = tl.where(visible, scores, NEVER)
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         shift = finite_or_zero(higher)
@@ -125,6 +136,9 @@ def _attention(
         mask_strides = tuple(stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True))
         if mask_strides[1]:  # a value that one head hides must not reach it by way of another
             bundle = 1
+    by_query = bool(mask_strides and mask_strides[2])
+    if by_query and most_splits > 1:  # its tile of the mask needs the registers
+        tile = replace(tile, columns=max(16, tile.columns // 2))
     window = keys if window is None else min(window, keys)
 
     programs = batch * (heads // bundle) * ceil_div(queries * bundle, tile.rows)
@@ -139,7 +153,7 @@ def _attention(
         attend, target, programs * splits, q, k, v, mask, partials, statistics, q.stride(), k.stride(), v.stride(),
         mask_strides, heads // bundle, heads // key_heads // bundle, queries, keys, 0 if mask is None else keys,
         0 if causal else queries, window, splits, split_keys, max(dim, 1) ** -0.5 if scale is None else scale, softcap,
-        bundle, dim, v_dim, power_of_two(dim), v_block, tile.rows, tile.columns,
+        by_query, bundle, dim, v_dim, power_of_two(dim), v_block, tile.rows, tile.columns,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:

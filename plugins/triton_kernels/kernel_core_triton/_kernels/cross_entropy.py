@@ -17,7 +17,7 @@ from .._target import Target
 from .rows import load, own_tile, tile_rows
 from .softmax import peak_and_sum
 
-_LOSSES_AT_ONCE = 2048
+_LOSSES_AT_ONCE = 1024
 
 
 @triton.jit(do_not_specialize=["rows", "ignore_index"])

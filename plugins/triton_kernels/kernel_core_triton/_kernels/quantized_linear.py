@@ -20,36 +20,44 @@ from .rows import load, row_offsets
 from .tiles import own_rows_and_columns
 
 _TILE = tl.constexpr(16)  # outputs whose words are interleaved
-_LOADS_IN_FLIGHT = 4  # of 16 bytes, for each thread of the decoding kernel
+_LOADS = 2  # of 16 bytes, for each thread and step of the decoding kernel
+# The bits of the float 2**23. Kernels get it as an argument: in a register, it joins the mask in one instruction.
+_UNIT = 150 << 23
 
 
 @triton.jit
-def _level(words, BIT: tl.constexpr, BITS: tl.constexpr):
+def _level(words, unit, BIT: tl.constexpr, BITS: tl.constexpr):
     """The signed value of the code at one bit of each word, exactly.
 
     Converting an integer runs at an eighth of the speed of arithmetic. So the code stays where it is in the mantissa,
     under the exponent that makes its lowest bit worth 1, and a subtraction removes the leading one and the offset.
     """
     AT: tl.constexpr = BIT % 16
-    pattern = (words >> (BIT - AT)) & (((1 << BITS) - 1) << AT) | ((150 - AT) << 23)
+    pattern = (words >> (BIT - AT)) & (((1 << BITS) - 1) << AT) | (unit - (AT << 23))
     return pattern.to(tl.float32, bitcast=True) - ((1 << (23 - AT)) + (1 << (BITS - 1)))
 
 
 @triton.jit
-def _times_four(sums, words, inputs, BIT: tl.constexpr, BITS: tl.constexpr):
+def _times_four(sums, words, unit, inputs, BIT: tl.constexpr, BITS: tl.constexpr):
     """Add the products of four inputs, [words, 4, 2, 2], with the codes that start at `BIT` of each byte."""
     even, odd = tl.split(inputs)
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
-    sums += _level(words, BIT, BITS) * first[:, :, None]
-    sums += _level(words, BIT + 8, BITS) * second[:, :, None]
-    sums += _level(words, BIT + 16, BITS) * third[:, :, None]
-    return sums + _level(words, BIT + 24, BITS) * fourth[:, :, None]
+    sums += _level(words, unit, BIT, BITS) * first[:, :, None]
+    sums += _level(words, unit, BIT + 8, BITS) * second[:, :, None]
+    sums += _level(words, unit, BIT + 16, BITS) * third[:, :, None]
+    return sums + _level(words, unit, BIT + 24, BITS) * fourth[:, :, None]
+
+
+@triton.jit
+def _fetch(codes, scales, word, stored, WORDS_IN_A_GROUP: tl.constexpr):
+    words = tl.load(codes + word.to(tl.int64) * _TILE, word < stored, 0, eviction_policy="evict_first")
+    return words, tl.load(scales + (word // WORDS_IN_A_GROUP).to(tl.int64) * _TILE, word < stored, 0.0)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def quantized_decode(
-    x, codes, scales, bias, out, sizes, x_strides, bias_step, rows, outputs, inputs,
+    x, codes, scales, bias, out, sizes, x_strides, bias_step, rows, outputs, inputs, unit,
     BITS: tl.constexpr, GROUP: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     """One row by one tile, whose words are contiguous. Values are [words, 4, 4]: a thread has four outputs of a word."""
@@ -63,19 +71,21 @@ def quantized_decode(
     codes = codes.to(tl.pointer_type(tl.int32)) + tile * stored * _TILE + lane
     scales += tile * groups * _TILE + lane
     totals = tl.zeros([WORDS, 4, 4], tl.float32)
+    step = tl.arange(0, WORDS)[:, None, None]
+    next_words, next_scale = _fetch(codes, scales, step, stored, GROUP // PER_WORD)
     for start in range(0, stored, WORDS):
-        word = start + tl.arange(0, WORDS)[:, None, None]
-        words = tl.load(codes + word.to(tl.int64) * _TILE, word < stored, 0, eviction_policy="evict_first")
-        scale = tl.load(scales + (word // (GROUP // PER_WORD)).to(tl.int64) * _TILE, word < stored, 0.0)
+        # Memory stays busy with the next step's words while this step's are multiplied.
+        word, words, scale = start + step, next_words, next_scale
+        next_words, next_scale = _fetch(codes, scales, word + WORDS, stored, GROUP // PER_WORD)
         # Each of a word's four threads loads its inputs itself, which spares an exchange through shared memory.
         feature = word * PER_WORD + 0 * quad + tl.arange(0, PER_WORD)[None, None, :]
         values = load(x, x_strides[-1], feature, feature < inputs)
         sums = tl.zeros([WORDS, 4, 4], tl.float32)
         if BITS == 8:
-            sums = _times_four(sums, words, tl.reshape(values, [WORDS, 4, 2, 2]), 0, BITS)
+            sums = _times_four(sums, words, unit, tl.reshape(values, [WORDS, 4, 2, 2]), 0, BITS)
         else:
             low, high = tl.split(tl.permute(tl.reshape(values, [WORDS, 4, 2, 2, 2]), [0, 1, 3, 4, 2]))
-            sums = _times_four(_times_four(sums, words, low, 0, BITS), words, high, 4, BITS)
+            sums = _times_four(_times_four(sums, words, unit, low, 0, BITS), words, unit, high, 4, BITS)
         totals += sums * scale.to(tl.float32)
     result, output = tl.sum(totals, 0, keep_dims=True), tile * _TILE + lane
     if bias is not None:
@@ -85,7 +95,7 @@ def quantized_decode(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantized_tiles(
-    x, codes, scales, bias, out, sizes, x_strides, bias_step, rows, outputs, inputs,
+    x, codes, scales, bias, out, sizes, x_strides, bias_step, rows, outputs, inputs, unit,
     BITS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Computes the transpose, since only a matrix unit's left operand may come from registers, as the weights do."""
@@ -108,7 +118,7 @@ def quantized_tiles(
         words = tl.load(codes + word.to(tl.int64) * _TILE, mask, 0)
         scale = tl.load(scales + (word // (GROUP // PER_WORD)).to(tl.int64) * _TILE, mask, 0.0).to(tl.float32)
         values = tl.load(x + feature.to(tl.int64) * x_strides[-1], live & (feature < inputs), 0.0)
-        pattern = (words[:, :, None] >> bit) & ((1 << BITS) - 1) | (150 << 23)  # as in `_level`
+        pattern = (words[:, :, None] >> bit) & ((1 << BITS) - 1) | unit  # as in `_level`
         levels = pattern.to(tl.float32, bitcast=True) - ((1 << 23) + (1 << (BITS - 1)))
         weights = tl.reshape((levels * scale[:, :, None]).to(values.dtype), [COLUMNS, DEPTH])
         sums = tl.dot(weights, values, sums, input_precision="ieee")
@@ -123,7 +133,7 @@ def _operands(x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None) -> tup
     out = x.new_empty((*x.shape[:-1], outputs))
     # Words are read whole, and a view into a larger buffer of bytes may start anywhere.
     codes = weight.codes.clone() if weight.codes.data_ptr() % 4 else weight.codes
-    layout = (*as_rows(x), step_of(bias), rows, outputs, inputs, weight.bits, weight.group_size)
+    layout = (*as_rows(x), step_of(bias), rows, outputs, inputs, _UNIT, weight.bits, weight.group_size)
     return out, rows, (codes, weight.scales, bias, out, *layout)
 
 
@@ -132,7 +142,7 @@ def decode(target: Target, x: Tensor, weight: kc.QuantizedWeight, bias: Tensor |
     tiles = len(weight.scales)
     # With few tiles for each processor, only more threads keep enough loads in flight to fill the memory bus.
     threads = 128 if tiles >= 4 * target.processors else 256
-    words, warps = threads * _LOADS_IN_FLIGHT // 4, threads // target.tuning.warp_size
+    words, warps = threads * _LOADS // 4, threads // target.tuning.warp_size
     launch(quantized_decode, target, rows * tiles, x, *operands, words, num_warps=warps, num_stages=1)
     return out
 

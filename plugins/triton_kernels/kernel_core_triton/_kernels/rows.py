@@ -21,7 +21,7 @@ def own_tile(rows, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def row_offsets(row, sizes, strides):
-    offset = tl.zeros_like(row)
+    offset = 0
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         offset += row % sizes[axis] * strides[axis]
         row = row // sizes[axis]

@@ -73,22 +73,23 @@ def softmax_backward(
     out += row_offsets(row, sizes, out_strides)
     grad += row_offsets(row, sizes, grad_strides)
     x_grad += row_offsets(row, sizes, x_grad_strides)
-    mask = live & (column < width)
-    shares, incoming = load(out, out_strides[-1], column, mask), load(grad, grad_strides[-1], column, mask)
-    products = shares * incoming
     if WIDE:
-        for start in range(BLOCK, width, BLOCK):
+        products = tl.zeros([ROWS, BLOCK], tl.float32)
+        for start in range(0, width, BLOCK):
             later = start + column
-            inside = live & (later < width)
-            products += load(out, out_strides[-1], later, inside) * load(grad, grad_strides[-1], later, inside)
-    mean = tl.sum(products, 1, keep_dims=True)
-    tl.store(x_grad + column.to(tl.int64) * x_grad_strides[-1], shares * (incoming - mean), mask)
-    if WIDE:
-        for start in range(BLOCK, width, BLOCK):
+            mask = live & (later < width)
+            products += load(out, out_strides[-1], later, mask) * load(grad, grad_strides[-1], later, mask)
+        mean = tl.sum(products, 1, keep_dims=True)
+        for start in range(0, width, BLOCK):
             later = start + column
-            inside = live & (later < width)
-            result = load(out, out_strides[-1], later, inside) * (load(grad, grad_strides[-1], later, inside) - mean)
-            tl.store(x_grad + later.to(tl.int64) * x_grad_strides[-1], result, inside)
+            mask = live & (later < width)
+            result = load(out, out_strides[-1], later, mask) * (load(grad, grad_strides[-1], later, mask) - mean)
+            tl.store(x_grad + later.to(tl.int64) * x_grad_strides[-1], result, mask)
+    else:
+        mask = live & (column < width)
+        shares, incoming = load(out, out_strides[-1], column, mask), load(grad, grad_strides[-1], column, mask)
+        result = shares * (incoming - tl.sum(shares * incoming, 1, keep_dims=True))
+        tl.store(x_grad + column.to(tl.int64) * x_grad_strides[-1], result, mask)
 
 
 def _along(kernel: Any, target: Target, dim: int, *inputs: Tensor) -> Tensor:

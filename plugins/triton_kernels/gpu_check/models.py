@@ -1,0 +1,95 @@
+"""The calls that real models make, as specs: what is explained, compiled and timed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+import kernel_core as kc
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    width: int
+    inner: int
+    heads: int
+    key_heads: int
+    dim: int
+    vocabulary: int
+    activation: str = "silu"
+    window: int | None = None
+    softcap: float | None = None
+
+
+LLAMA_2 = Model("Llama-2-7B", 4096, 11_008, 32, 32, 128, 32_000)
+LLAMA_3 = Model("Llama-3-8B", 4096, 14_336, 32, 8, 128, 128_256)
+LLAMA_70B = Model("Llama-3-70B", 8192, 28_672, 64, 8, 128, 128_256)
+GEMMA_2 = Model("Gemma-2-9B", 3584, 14_336, 16, 8, 256, 256_000, "gelu_tanh", 4096, 50.0)
+PHI_3 = Model("Phi-3-mini", 3072, 8192, 32, 32, 96, 32_064, window=2047)
+SMOL = Model("SmolLM2-135M", 576, 1536, 9, 3, 64, 49_152)
+GPT_2 = Model("GPT-2", 768, 3072, 12, 12, 64, 50_257, "gelu")
+MODELS = (LLAMA_2, LLAMA_3, LLAMA_70B, GEMMA_2, PHI_3, SMOL, GPT_2)
+
+WITH_A_BACKWARD_KERNEL = ("rms_norm", "add_rms_norm", "layer_norm", "softmax", "gated_activation", "rope", "cross_entropy")
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: str
+    label: str
+    specs: dict[str, Any]
+
+
+def workloads(model: Model, dtype: torch.dtype, tokens: int, keys: int, *, training: bool = False) -> Iterator[Workload]:
+    """One step over `tokens` new tokens, of `keys` in all. In training, only the calls that have a backward pass."""
+    fixed = partial(kc.TensorSpec, dtype=dtype)
+    spec = partial(fixed, requires_grad=training)
+    x, vector = spec((1, tokens, model.width)), spec((model.width,))
+    inner, logits, table = spec((1, tokens, model.inner)), spec((tokens, model.vocabulary)), fixed((tokens, model.dim // 2))
+    # As a projection leaves it: heads within positions.
+    q = spec((1, model.heads, tokens, model.dim), (tokens * model.heads * model.dim, model.dim, model.heads * model.dim, 1))
+    cache = spec((1, model.key_heads, keys, model.dim))
+    attending = dict(q=q, k=cache, v=cache, causal=True)
+
+    def of(op: str, label: str = "", /, **specs: Any) -> Workload:
+        return Workload(op, f"{op}{label and ' '}{label}", specs)
+
+    yield of("rms_norm", x=x, weight=vector)
+    yield of("add_rms_norm", x=x, residual=x, weight=vector)
+    yield of("layer_norm", x=x, weight=vector, bias=vector)
+    yield of("softmax", x=logits)
+    yield of("gated_activation", gate=inner, up=inner, activation=model.activation)
+    yield of("rope", x=q, cos=table, sin=table)
+    yield of("cross_entropy", logits=logits, target=kc.TensorSpec((tokens,), dtype=torch.int64))
+    yield of("linear", x=x, weight=spec((model.inner, model.width)))
+    if training:
+        yield of("attention", **attending)
+        return
+    attending |= dict(window=model.window, softcap=model.softcap)
+    yield of("attention", **attending)
+    yield of("attention", "with a mask", **attending, mask=kc.TensorSpec((1, 1, tokens, keys), dtype=torch.bool))
+    for bits in (4, 8):
+        yield of("quantized_linear", f"int{bits}", x=x, weight=kc.QuantizedSpec((model.inner, model.width), bits))
+    b = kc.TensorSpec((model.width, model.inner), (1, model.width), torch.int8)  # a layer's weight, transposed
+    b_scale, a_scale = kc.TensorSpec((1, model.inner)), kc.TensorSpec((tokens, 1))
+    a = kc.TensorSpec((tokens, model.width), dtype=torch.int8)
+    yield of("quantized_matmul", "int8", a=a, b=b, a_scale=a_scale, b_scale=b_scale)
+    yield of("quantized_matmul", "float", a=fixed((tokens, model.width)), b=b, b_scale=b_scale)
+
+
+def made(specs: dict[str, Any], tensor: Callable[[str, kc.TensorSpec], torch.Tensor]) -> dict[str, Any]:
+    """The call's arguments, with `tensor(name, spec)` for each tensor and for each part of a quantized weight."""
+
+    def make(name: str, spec: Any) -> Any:
+        if isinstance(spec, kc.QuantizedSpec):
+            tiles, groups = -(-spec.shape[0] // 16), -(-spec.shape[1] // spec.group_size)
+            codes = kc.TensorSpec((tiles, groups * spec.group_size * spec.bits // 32, 16, 4), dtype=torch.uint8)
+            scales = kc.TensorSpec((tiles, groups, 16), dtype=torch.bfloat16)
+            parts = tensor("codes", codes), tensor("scales", scales)
+            return kc.QuantizedWeight(*parts, spec.shape, spec.bits, spec.group_size)
+        return tensor(name, spec).requires_grad_(spec.requires_grad) if isinstance(spec, kc.TensorSpec) else spec
+
+    return {name: make(name, spec) for name, spec in specs.items()}
