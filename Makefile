@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := . plugins/cpu_ref plugins/cpu_simd
+PACKAGES := . plugins/cpu_ref plugins/cpu_simd plugins/triton_kernels plugins/cuda plugins/rocm
 NATIVE := kernel_core/_calling/_key.c $(shell find plugins/cpu_simd -name build -prune -o \( -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt \) -print)
 
 .PHONY: demo test lint bench clean
@@ -38,3 +38,5 @@ $(VENV)/.packages: $(VENV)/.demo $(addsuffix /pyproject.toml,$(PACKAGES)) $(NATI
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.packages
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
+
+include gpu.mk

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     "docs/calling.md",
     "docs/conformance.md",
+    "docs/gpu.md",
     "docs/ops.md",
     "docs/profiles.md",
     "docs/quantization.md",

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cache
 
 import torch
-
 from kernel_core_triton import Target, Tile, Tuning
 
 # Add an architecture once `make gpu` has passed on it, and say so in docs/gpu.md. Its first uses then go unchecked.
@@ -16,13 +15,25 @@ _COMMON = Tuning(
     shared_memory=99 * 1024,
     most_programs=2**31 - 1,
     row_warps=16,
-    attention={64: Tile(128, 64, warps=8, stages=3), 128: Tile(128, 32, warps=8, stages=3), 256: Tile(64, 16, warps=8, stages=2)},
+    attention={
+        64: Tile(128, 64, warps=8, stages=3),
+        128: Tile(128, 32, warps=8, stages=3),
+        256: Tile(64, 16, warps=8, stages=2),
+    },
     masked_attention={128: Tile(64, 32, warps=4, stages=2), 256: Tile(32, 16, warps=8, stages=2)},
     split_attention={128: Tile(16, 64, warps=4, stages=2), 256: Tile(16, 32, warps=4, stages=2)},
     float32_attention={128: Tile(16, 32, warps=8), 256: Tile(16, 16, warps=8)},
-    int8_matmul={16: Tile(16, 32, 256, warps=4, stages=4), 128: Tile(64, 64, 128, warps=4, stages=4), 129: Tile(128, 128, 64, warps=8, stages=4)},
+    int8_matmul={
+        16: Tile(16, 32, 256, warps=4, stages=4),
+        128: Tile(64, 64, 128, warps=4, stages=4),
+        129: Tile(128, 128, 64, warps=8, stages=4),
+    },
     mixed_matmul={16: Tile(16, 32, 256, warps=4, stages=4), 17: Tile(128, 64, 64, warps=8, stages=3)},
-    quantized_linear={16: Tile(16, 32, 256, warps=4, stages=3), 64: Tile(64, 64, 64, warps=4, stages=3), 65: Tile(128, 128, 32, warps=8, stages=3)},
+    quantized_linear={
+        16: Tile(16, 32, 256, warps=4, stages=3),
+        64: Tile(64, 64, 64, warps=4, stages=3),
+        65: Tile(128, 128, 32, warps=8, stages=3),
+    },
     float32_matmul={16: Tile(16, 32, 32, warps=4, stages=2), 17: Tile(64, 64, 16, warps=8, stages=2)},
 )
 _A100 = replace(

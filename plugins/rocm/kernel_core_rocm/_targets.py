@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cache
 
 import torch
-
 from kernel_core_triton import Target, Tile, Tuning
 
 from ._devices import arch_of, described
@@ -22,9 +21,17 @@ _CDNA = Tuning(
     masked_attention={128: Tile(64, 32, warps=4), 256: Tile(64, 16, warps=4)},
     split_attention={128: Tile(16, 64, warps=4), 256: Tile(16, 32, warps=4)},
     float32_attention={128: Tile(32, 32, warps=4), 256: Tile(16, 16, warps=4)},
-    int8_matmul={16: Tile(16, 32, 256, warps=2, stages=2), 128: Tile(64, 64, 128, warps=4, stages=2), 129: Tile(128, 128, 64, warps=4, stages=2)},
+    int8_matmul={
+        16: Tile(16, 32, 256, warps=2, stages=2),
+        128: Tile(64, 64, 128, warps=4, stages=2),
+        129: Tile(128, 128, 64, warps=4, stages=2),
+    },
     mixed_matmul={16: Tile(16, 32, 256, warps=2, stages=2), 17: Tile(128, 64, 64, warps=4, stages=2)},
-    quantized_linear={16: Tile(16, 32, 256, warps=2, stages=2), 64: Tile(64, 64, 64, warps=4, stages=2), 65: Tile(128, 128, 32, warps=4, stages=2)},
+    quantized_linear={
+        16: Tile(16, 32, 256, warps=2, stages=2),
+        64: Tile(64, 64, 64, warps=4, stages=2),
+        65: Tile(128, 128, 32, warps=4, stages=2),
+    },
     float32_matmul={16: Tile(16, 32, 32, warps=2, stages=2), 17: Tile(64, 64, 32, warps=4, stages=2)},
 )
 _CDNA4 = replace(
@@ -40,8 +47,8 @@ _RDNA = Tuning(
     most_programs=2**32 // 512 - 1,
     row_warps=16,
     attention={64: Tile(64, 32, warps=4), 128: Tile(64, 16, warps=4), 256: Tile(16, 16, warps=8)},
-    masked_attention={128: Tile(64, 16, warps=4), 256: Tile(16, 16, warps=8)},
-    split_attention={128: Tile(16, 32, warps=4), 256: Tile(16, 16, warps=8)},
+    masked_attention={64: Tile(64, 16, warps=4), 256: Tile(16, 16, warps=8)},
+    split_attention={64: Tile(16, 32, warps=4), 128: Tile(16, 32, warps=8), 256: Tile(16, 16, warps=16)},
     float32_attention={256: Tile(16, 16, warps=8)},
     int8_matmul={16: Tile(16, 32, 128, warps=2, stages=2), 17: Tile(64, 64, 64, warps=4, stages=2)},
     mixed_matmul={16: Tile(16, 32, 64, warps=2, stages=2), 17: Tile(64, 64, 32, warps=4, stages=2)},

@@ -1,1 +1,1 @@
-"""Evidence for the GPU kernels: on a card (`make gpu`), under Triton's interpreter, and from its compiler. Not shipped."""
+"""Checks of the GPU kernels: on a card (`make gpu`), in Triton's interpreter, and by its compiler. Not shipped."""

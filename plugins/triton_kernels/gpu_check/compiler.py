@@ -1,7 +1,7 @@
 # mypy: disable-error-code="import-untyped"
 """Compile, for a GPU that is not here, exactly what the launchers would, and inspect the binaries.
 
-`python -m gpu_check.compiler sm_90 [--only PATTERN] [--all]` prints a line for each binary, and exits with 1 if one is unfit.
+`python -m gpu_check.compiler sm_90 [--only PATTERN] [--all]` lists the binaries, and exits with 1 if one is unfit.
 """
 
 import argparse
@@ -45,8 +45,12 @@ def stub_driver(arch: str) -> list[Any]:
     from triton.backends.compiler import GPUTarget
 
     nvidia, launched = cards.backend_of(arch) == "cuda", []
-    target = GPUTarget("cuda" if nvidia else "hip", int(arch[3:]) if nvidia else arch, cards.target_for(arch).tuning.warp_size)
-    driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    target = GPUTarget(
+        "cuda" if nvidia else "hip", int(arch[3:]) if nvidia else arch, cards.target_for(arch).tuning.warp_size
+    )
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
     triton.runtime.driver.set_active(driver)
     run = triton.JITFunction.run
 
@@ -75,7 +79,9 @@ def inspected(kernel: Any) -> Binary:
         registers, spilled = _number(r"\.vgpr_count:\s*(\d+)", text), _number(r"\.vgpr_spill_count:\s*(\d+)", text)
         spilled = spilled or _number(r"\.private_segment_fixed_size:\s*(\d+)", text)
         wide, matrix = r"(global|buffer)_load_(dwordx4|b128)", r"\bv_(mfma|wmma)"
-    return Binary(kernel.name, threads, registers, spilled, shared, bool(re.search(wide, text)), bool(re.search(matrix, text)))
+    return Binary(
+        kernel.name, threads, registers, spilled, shared, bool(re.search(wide, text)), bool(re.search(matrix, text))
+    )
 
 
 def _number(pattern: str, text: str) -> int:
@@ -98,7 +104,13 @@ def run_on_empty_tensors(workload: models.Workload, backend: str) -> None:
 
 
 def _steps(model: models.Model, dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
-    phases = {"decode": (1, 4001), "batch": (8, 4000), "chunk": (48, 4000), "prefill": (2048, 2048), "training": (2048, 2048)}
+    phases = {
+        "decode": (1, 4001),
+        "batch": (8, 4000),
+        "chunk": (48, 4000),
+        "prefill": (2048, 2048),
+        "training": (2048, 2048),
+    }
     for phase, (tokens, keys) in phases.items():
         for each in models.workloads(model, dtype, tokens, keys, training=phase == "training"):
             yield f"{model.name} {str(dtype).removeprefix('torch.')} {phase} {each.label}", each
@@ -117,7 +129,10 @@ def _extras(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
         "softmax of scores": dict(x=spec(8, 12, 512, 512)),
         "rope of GPT-J": dict(x=spec(1, 16, 2048, 256), cos=table, sin=table, interleaved=True),
         "quantized_matmul with zeros": dict(
-            a=kc.TensorSpec((512, 768), dtype=torch.int8), b=kc.TensorSpec((768, 3072), dtype=torch.int8), a_zero=zero, b_zero=zero
+            a=kc.TensorSpec((512, 768), dtype=torch.int8),
+            b=kc.TensorSpec((768, 3072), dtype=torch.int8),
+            a_zero=zero,
+            b_zero=zero,
         ),
     }
     for label, specs in calls.items():

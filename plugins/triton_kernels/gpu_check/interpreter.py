@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped"
-"""Triton's interpreter, made to behave more like a GPU. It patches Triton for good, so it needs a process of its own."""
+"""Triton's interpreter, made to behave more like a GPU. The patches last, so it needs a process of its own."""
 
 import inspect
 import os
@@ -46,9 +46,9 @@ def _mend_arithmetic(interpreter: Any) -> None:
         if left.dtype == tl.bfloat16:
             raise TypeError("arithmetic in bfloat16; kernels must widen to float32 first")
         result = binary(self, left, right, op)
-        if result.data.dtype == np.int32 and op in (np.add, np.subtract, np.multiply):
-            if (op(left.data, right.data, dtype=np.int64) != result.data).any():
-                raise OverflowError(f"a 32-bit {op.__name__} overflowed")
+        may_overflow = result.data.dtype == np.int32 and op in (np.add, np.subtract, np.multiply)
+        if may_overflow and (op(left.data, right.data, dtype=np.int64) != result.data).any():
+            raise OverflowError(f"a 32-bit {op.__name__} overflowed")
         return result
 
     def create_dot(self: Any, a: Any, b: Any, sums: Any, precision: Any, imprecise: Any) -> Any:

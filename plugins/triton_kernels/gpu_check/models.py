@@ -33,7 +33,15 @@ SMOL = Model("SmolLM2-135M", 576, 1536, 9, 3, 64, 49_152)
 GPT_2 = Model("GPT-2", 768, 3072, 12, 12, 64, 50_257, "gelu")
 MODELS = (LLAMA_2, LLAMA_3, LLAMA_70B, GEMMA_2, PHI_3, SMOL, GPT_2)
 
-WITH_A_BACKWARD_KERNEL = ("rms_norm", "add_rms_norm", "layer_norm", "softmax", "gated_activation", "rope", "cross_entropy")
+WITH_A_BACKWARD_KERNEL = (
+    "rms_norm",
+    "add_rms_norm",
+    "layer_norm",
+    "softmax",
+    "gated_activation",
+    "rope",
+    "cross_entropy",
+)
 
 
 @dataclass(frozen=True)
@@ -43,14 +51,22 @@ class Workload:
     specs: dict[str, Any]
 
 
-def workloads(model: Model, dtype: torch.dtype, tokens: int, keys: int, *, training: bool = False) -> Iterator[Workload]:
+def workloads(
+    model: Model, dtype: torch.dtype, tokens: int, keys: int, *, training: bool = False
+) -> Iterator[Workload]:
     """One step over `tokens` new tokens, of `keys` in all. In training, only the calls that have a backward pass."""
     fixed = partial(kc.TensorSpec, dtype=dtype)
     spec = partial(fixed, requires_grad=training)
     x, vector = spec((1, tokens, model.width)), spec((model.width,))
-    inner, logits, table = spec((1, tokens, model.inner)), spec((tokens, model.vocabulary)), fixed((tokens, model.dim // 2))
+    inner, logits, table = (
+        spec((1, tokens, model.inner)),
+        spec((tokens, model.vocabulary)),
+        fixed((tokens, model.dim // 2)),
+    )
     # As a projection leaves it: heads within positions.
-    q = spec((1, model.heads, tokens, model.dim), (tokens * model.heads * model.dim, model.dim, model.heads * model.dim, 1))
+    q = spec(
+        (1, model.heads, tokens, model.dim), (tokens * model.heads * model.dim, model.dim, model.heads * model.dim, 1)
+    )
     cache = spec((1, model.key_heads, keys, model.dim))
     attending = dict(q=q, k=cache, v=cache, causal=True)
 

@@ -72,7 +72,9 @@ _KERNELS = (
     _Declared("rope", "triton", "rope.rope", _probes.rope, differentiable=True),
     _Declared("cross_entropy", "triton", "cross_entropy.cross_entropy", _probes.cross_entropy, differentiable=True),
     _Declared("quantized_matmul", "triton", "quantized_matmul.quantized_matmul", _probes.quantized_matmul),
-    _Declared("quantized_linear", "decode", "quantized_linear.decode", _probes.quantized_linear, accepts=_few_rows, priority=2),
+    _Declared(
+        "quantized_linear", "decode", "quantized_linear.decode", _probes.quantized_linear, accepts=_few_rows, priority=2
+    ),
     _Declared("quantized_linear", "tiled", "quantized_linear.tiled", _probes.quantized_linear, accepts=_rows_indexable),
     # Torch's fused attention ranks between these two.
     _Declared("attention", "decode", "attention.split", _probes.decoding_attention, accepts=_few_queries, priority=2),

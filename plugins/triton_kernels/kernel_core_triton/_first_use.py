@@ -98,7 +98,12 @@ class GuardedLauncher:
         launcher, draw, recording = partial(self._launcher, target), Draw(), torch.is_grad_enabled()
         # The hooks hide the check from a checkpoint around the user's call, which counts the tensors that are saved.
         hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with torch.inference_mode(False), torch.set_grad_enabled(recording), torch.autocast("cpu", enabled=False), hooks:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(recording),
+            torch.autocast("cpu", enabled=False),
+            hooks,
+        ):
             for call in self._probe(draw, **arguments):
                 dtypes = {each.dtype for each in call.values() if isinstance(each, Tensor)}
                 allowed = max(_ALLOWED.get(each, _ALLOWED[torch.float32]) for each in dtypes)

@@ -71,7 +71,7 @@ class RowTile:
 
 @lru_cache(maxsize=1024)
 def reducing_tile(tuning: Tuning, width: int, *, roomy: bool = False, least_rows: int = 1) -> RowTile:
-    """Whole rows if the registers hold them. A `roomy` kernel keeps few values for each column, and holds twice as many."""
+    """Whole rows if the registers hold them. A `roomy` kernel keeps little for each column, so twice as many fit."""
     largest = tuning.row_warps * tuning.warp_size * _PER_THREAD // least_rows
     block = power_of_two(width)
     block = block if block <= largest * (1 + roomy) else largest

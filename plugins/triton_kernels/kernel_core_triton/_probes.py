@@ -100,7 +100,9 @@ def quantized_matmul(
     return [dict(call, b_scale=beside(b_scale, terms, columns), b_zero=beside(b_zero, terms, columns))]
 
 
-def quantized_linear(t: Draw, x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None, quantize_input: bool) -> Calls:
+def quantized_linear(
+    t: Draw, x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None, quantize_input: bool
+) -> Calls:
     rows, outputs = _cut(prod(x.shape[:-1]), MATRIX_ROWS), _cut(weight.shape[0], 150)
     inputs = _cut(weight.shape[1], 2200)
     small = kc.quantize(t.normal(outputs, inputs) * inputs**-0.5, weight.bits, weight.group_size)

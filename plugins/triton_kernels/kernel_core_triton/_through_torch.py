@@ -14,7 +14,9 @@ def _plain_attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, s
     # Only the flash kernel takes grouped heads. Where it is missing, torch would store every score.
     if group > 1 and not (q.is_cuda and _flash_takes(q, k, v, causal and q.shape[2] > 1)):
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
-    out = F.scaled_dot_product_attention(q, k, v, is_causal=causal and q.shape[2] > 1, scale=scale, enable_gqa=group > 1)
+    out = F.scaled_dot_product_attention(
+        q, k, v, is_causal=causal and q.shape[2] > 1, scale=scale, enable_gqa=group > 1
+    )
     # Torch keeps the result for its backward pass, and the caller may write to it.
     return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
 

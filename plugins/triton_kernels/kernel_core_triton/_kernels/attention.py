@@ -24,6 +24,18 @@ def _tanh(x):
     return tl.where(square < 0.0625, series, 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x)))
 
 
+@triton.jit
+def _read_mask(mask, step, key, stored):
+    """Which keys it allows, and what it adds to their scores. Booleans come as bytes."""
+    given = tl.load(mask + key.to(tl.int64) * step, stored, 0)
+    if given.dtype == tl.uint8:
+        allowed, added = given != 0, -0.0
+    else:
+        added = given.to(tl.float32)
+        allowed = stored & (added != NEVER)
+    return allowed, added
+
+
 @triton.jit(do_not_specialize=["bundles", "sharing", "queries", "keys", "reach", "window", "splits", "split_keys"])
 def attend(
     q, k, v, mask, out, statistics, q_strides, k_strides, v_strides, mask_strides, bundles, sharing, queries, keys,
@@ -71,6 +83,9 @@ def attend(
     for start in range(begin, end, KEYS):
         key, done = tl.multiple_of(start, KEYS) + index, tl.cast(start, tl.int64)
         wanted = ((key >= low) & (key < end))[:, None]
+        # A weight of zero times NaN is NaN, so values that no row sees are not loaded, or else are cleared.
+        if mask is not None and not BY_QUERY:
+            wanted &= _read_mask(mask, mask_strides[3], key[:, None], wanted)[0]
         key_block = tl.load(k + done * k_strides[2] + k_offsets, wanted & (feature < DIM), 0.0)
         values = tl.load(v + done * v_strides[2] + v_offsets, wanted & (v_feature < V_DIM), 0.0)
         scores = tl.dot(asked, tl.trans(key_block), input_precision="ieee") * scale
@@ -82,16 +97,11 @@ def attend(
             stored = key < mask_keys
             if BY_QUERY:
                 stored &= live
-            given = tl.load(mask + key.to(tl.int64) * mask_strides[3], stored, 0)
-            if given.dtype == tl.uint8:
-                allowed = given != 0
-            else:
-                scores += given.to(tl.float32)
-                allowed = stored & (given.to(tl.float32) != NEVER)
+            allowed, added = _read_mask(mask, mask_strides[3], key, stored)
             visible &= allowed
-            # A weight of zero times NaN is NaN, so values that no row sees are cleared.
-            seen = tl.max((visible if BY_QUERY else allowed).to(tl.int32), 0)
-            values = tl.where(seen[:, None] > 0, values, 0.0)
+            scores += added
+            if BY_QUERY:
+                values = tl.where(tl.max(visible.to(tl.int32), 0)[:, None] > 0, values, 0.0)
         scores = tl.where(visible, scores, NEVER)
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         shift = finite_or_zero(higher)
@@ -116,7 +126,9 @@ def join_splits(partials, statistics, out, splits, V_DIM: tl.constexpr, V_BLOCK:
     peaks = tl.load(statistics + 2 * place, used, NEVER)
     weights = tl.exp(peaks - finite_or_zero(tl.max(peaks)))
     total = tl.sum(weights * tl.load(statistics + 2 * place + 1, used, 0.0))
-    sums = tl.sum(weights * tl.load(partials + place * V_DIM + feature, used & (feature < V_DIM), 0.0), 0, keep_dims=True)
+    sums = tl.sum(
+        weights * tl.load(partials + place * V_DIM + feature, used & (feature < V_DIM), 0.0), 0, keep_dims=True
+    )
     tl.store(out + row * V_DIM + feature, tl.where(total == 0.0, 0.0, sums / total), feature < V_DIM)
 
 

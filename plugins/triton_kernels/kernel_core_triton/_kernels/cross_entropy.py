@@ -87,7 +87,9 @@ def _forward(
     if reduction == "none":
         return losses, statistics, None
     out, count = new(()), new(()) if reduction == "mean" else None
-    launch(cross_entropy_reduce, gpu, 1, losses, labels, out, count, labels.stride(0), rows, ignore_index, _LOSSES_AT_ONCE)
+    launch(
+        cross_entropy_reduce, gpu, 1, losses, labels, out, count, labels.stride(0), rows, ignore_index, _LOSSES_AT_ONCE
+    )
     return out, statistics, count
 
 

@@ -65,7 +65,9 @@ def _elementwise(kernel: Any, target: Target, activation: str, inputs: list[Tens
     else:
         width, layout = inputs[0].shape[-1], as_rows(*inputs)
     rows, tile = count // max(width, 1), elementwise_tile(target.tuning, width)
-    launch(kernel, target, tile.programs(rows, width), *inputs, *outputs, *layout, rows, width, activation, **tile.options)
+    launch(
+        kernel, target, tile.programs(rows, width), *inputs, *outputs, *layout, rows, width, activation, **tile.options
+    )
 
 
 def _forward(target: Target, gate: Tensor, up: Tensor, activation: str) -> Tensor:

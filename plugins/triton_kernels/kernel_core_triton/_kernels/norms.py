@@ -60,14 +60,18 @@ def norm_forward(
         sums = first
         if WIDE:
             for start in range(BLOCK, width, BLOCK):
-                sums += _summed(x, x_strides, residual, residual_strides, start + column, live & (start + column < width))
+                sums += _summed(
+                    x, x_strides, residual, residual_strides, start + column, live & (start + column < width)
+                )
         mean = tl.div_rn(tl.sum(sums, 1, keep_dims=True), count)
     centred = tl.where(column < width, first - mean, 0.0)
     squares = centred * centred
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
             mask = live & (start + column < width)
-            centred = tl.where(mask, _summed(x, x_strides, residual, residual_strides, start + column, mask) - mean, 0.0)
+            centred = tl.where(
+                mask, _summed(x, x_strides, residual, residual_strides, start + column, mask) - mean, 0.0
+            )
             squares += centred * centred
     rstd = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / count + eps)
 
@@ -80,7 +84,9 @@ def norm_forward(
         for start in range(BLOCK, width, BLOCK):
             later = start + column
             values = _summed(x, x_strides, residual, residual_strides, later, live & (later < width))
-            _write(out, total, values, mean, rstd, weight, weight_step, bias, bias_step, offset, row, later, live, width)
+            _write(
+                out, total, values, mean, rstd, weight, weight_step, bias, bias_step, offset, row, later, live, width
+            )
 
 
 @triton.jit
@@ -106,7 +112,9 @@ def norm_row_sums(
     along, level = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
-        normed, scaled, _ = _backward_inputs(x, grad, means, rstds, sizes, x_strides, grad_strides, row, column, live, width)
+        normed, scaled, _ = _backward_inputs(
+            x, grad, means, rstds, sizes, x_strides, grad_strides, row, column, live, width
+        )
         if weight is not None:
             scaled *= offset + load(weight, weight_step, column, column < width)
         along += scaled * normed
@@ -120,7 +128,7 @@ def norm_backward(
     x, grad, extra, weight, means, rstds, row_sums, x_grad, weight_grads, bias_grads, sizes, x_strides, grad_strides,
     extra_strides, weight_step, rows, width, offset, shares, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one block of columns in one of `shares` shares of the rows, and sums the parameters' gradients."""
+    """A program takes a block of columns in one share of the rows, and sums the parameters' gradients over it."""
     share = tl.program_id(0) % shares
     column = tl.program_id(0) // shares * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside, count = column < width, tl.cast(width, tl.float32)
@@ -131,7 +139,9 @@ def norm_backward(
     for tile in range(share, (rows.to(tl.int64) + ROWS - 1) // ROWS, shares):
         row = tile_rows(tile, ROWS)
         live = row < rows
-        normed, incoming, rstd = _backward_inputs(x, grad, means, rstds, sizes, x_strides, grad_strides, row, column, live, width)
+        normed, incoming, rstd = _backward_inputs(
+            x, grad, means, rstds, sizes, x_strides, grad_strides, row, column, live, width
+        )
         weight_sums += incoming * normed
         bias_sums += incoming
         scaled = incoming * factor
@@ -189,8 +199,8 @@ def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, extra: Tensor | No
     x_grad = new_like(x)
     partials = [x.new_empty((shares, width), dtype=torch.float32) if each else None for each in wanted]
     launch(
-        norm_backward, target, shares * blocks, x, grad, extra, weight, means, rstds, row_sums, x_grad, *partials, sizes,
-        x_strides, grad_strides, extra_strides, step_of(weight), rows, width, ctx.offset, shares, **tile.options,
+        norm_backward, target, shares * blocks, x, grad, extra, weight, means, rstds, row_sums, x_grad, *partials,
+        sizes, x_strides, grad_strides, extra_strides, step_of(weight), rows, width, ctx.offset, shares, **tile.options,
     )  # fmt: skip
     pairs = zip(partials, (weight, bias), strict=True)
     return [x_grad, *(None if sums is None else sums.sum(0).to(like.dtype) for sums, like in pairs)]
@@ -225,7 +235,9 @@ class _Norm(torch.autograd.Function):
 
 
 def _defined(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
-    return definition(ctx.op)(x, weight, eps=ctx.eps, **({"bias": bias} if ctx.op == "layer_norm" else {"offset": ctx.offset}))
+    return definition(ctx.op)(
+        x, weight, eps=ctx.eps, **({"bias": bias} if ctx.op == "layer_norm" else {"offset": ctx.offset})
+    )
 
 
 def _norm(target: Target, *arguments: Any) -> Any:

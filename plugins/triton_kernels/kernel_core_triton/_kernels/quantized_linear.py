@@ -20,7 +20,7 @@ from .rows import load, row_offsets
 from .tiles import own_rows_and_columns
 
 _TILE = tl.constexpr(16)  # outputs whose words are interleaved
-_LOADS = 2  # of 16 bytes, for each thread and step of the decoding kernel
+_LOADS = 4  # of 16 bytes, for each thread and step of the decoding kernel
 # The bits of the float 2**23. Kernels get it as an argument: in a register, it joins the mask in one instruction.
 _UNIT = 150 << 23
 
@@ -49,18 +49,12 @@ def _times_four(sums, words, unit, inputs, BIT: tl.constexpr, BITS: tl.constexpr
     return sums + _level(words, unit, BIT + 24, BITS) * fourth[:, :, None]
 
 
-@triton.jit
-def _fetch(codes, scales, word, stored, WORDS_IN_A_GROUP: tl.constexpr):
-    words = tl.load(codes + word.to(tl.int64) * _TILE, word < stored, 0, eviction_policy="evict_first")
-    return words, tl.load(scales + (word // WORDS_IN_A_GROUP).to(tl.int64) * _TILE, word < stored, 0.0)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def quantized_decode(
     x, codes, scales, bias, out, sizes, x_strides, bias_step, rows, outputs, inputs, unit,
     BITS: tl.constexpr, GROUP: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
-    """One row by one tile, whose words are contiguous. Values are [words, 4, 4]: a thread has four outputs of a word."""
+    """One row by one tile, whose words are contiguous. Values are [words, 4, 4]: four outputs to a thread."""
     PER_WORD: tl.constexpr = 32 // BITS
     row, tile = (tl.program_id(0) % rows).to(tl.int64), (tl.program_id(0) // rows).to(tl.int64)
     groups = tl.cdiv(inputs, GROUP)
@@ -71,12 +65,10 @@ def quantized_decode(
     codes = codes.to(tl.pointer_type(tl.int32)) + tile * stored * _TILE + lane
     scales += tile * groups * _TILE + lane
     totals = tl.zeros([WORDS, 4, 4], tl.float32)
-    step = tl.arange(0, WORDS)[:, None, None]
-    next_words, next_scale = _fetch(codes, scales, step, stored, GROUP // PER_WORD)
     for start in range(0, stored, WORDS):
-        # Memory stays busy with the next step's words while this step's are multiplied.
-        word, words, scale = start + step, next_words, next_scale
-        next_words, next_scale = _fetch(codes, scales, word + WORDS, stored, GROUP // PER_WORD)
+        word = start + tl.arange(0, WORDS)[:, None, None]
+        words = tl.load(codes + word.to(tl.int64) * _TILE, word < stored, 0, eviction_policy="evict_first")
+        scale = tl.load(scales + (word // (GROUP // PER_WORD)).to(tl.int64) * _TILE, word < stored, 0.0)
         # Each of a word's four threads loads its inputs itself, which spares an exchange through shared memory.
         feature = word * PER_WORD + 0 * quad + tl.arange(0, PER_WORD)[None, None, :]
         values = load(x, x_strides[-1], feature, feature < inputs)

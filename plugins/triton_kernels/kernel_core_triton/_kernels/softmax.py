@@ -15,7 +15,9 @@ from .._layout import as_rows, new_like, reducing_tile
 from .._target import Target
 from .rows import load, row_offsets, tile_rows
 
-_ABREAST = 16  # rows taken together where neighbours in memory belong to different rows: a 32-byte sector of 16-bit values
+_ABREAST = (
+    16  # rows taken together where neighbours in memory belong to different rows: a 32-byte sector of 16-bit values
+)
 NEVER = tl.constexpr(float("-inf"))
 
 

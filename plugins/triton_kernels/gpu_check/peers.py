@@ -1,0 +1,49 @@
+"""Each op as people write it in plain torch: the eager contestant, and what `torch.compile` is given."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _rms_norm(total, weight), total
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """For the benchmark's calls: one query or as many as keys, and a mask that is causal already."""
+    causal = mask is None and q.shape[2] > 1
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def _quantized_matmul(a: Tensor, b: Tensor, b_scale: Tensor, a_scale: Tensor | None = None) -> Tensor:
+    in_integers = a.dtype == torch.int8 and len(a) > 16  # torch's int8 product takes no fewer rows
+    product = torch._int_mm(a, b) if in_integers else a.bfloat16() @ b.bfloat16()
+    return product * b_scale if a_scale is None else product * a_scale * b_scale
+
+
+PEERS: dict[str, Callable[..., Any]] = {
+    "rms_norm": _rms_norm,
+    "add_rms_norm": _add_rms_norm,
+    "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+    "softmax": lambda x: x.softmax(-1),
+    "gated_activation": lambda gate, up, activation: F.silu(gate) * up,
+    "rope": _rope,
+    "cross_entropy": lambda logits, target: F.cross_entropy(logits.float(), target),
+    "attention": _attention,
+    "linear": lambda x, weight: F.linear(x, weight),
+    "quantized_linear": lambda x, weight: F.linear(x, weight),  # given the dense weight that the codes stand for
+    "quantized_matmul": _quantized_matmul,
+}

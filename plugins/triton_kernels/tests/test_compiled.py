@@ -1,0 +1,82 @@
+"""What the launchers would compile on each card compiles, fits it, and loads 16 bytes at a time."""
+
+import os
+
+import pytest
+import torch
+from gpu_check import compiler, models
+
+ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "gfx90a", "gfx942", "gfx950", "gfx1100"]
+KERNELS = {
+    *compiler.MEMORY_BOUND,
+    "cross_entropy_reduce",
+    "attend",
+    "join_splits",
+    "quantized_tiles",
+    "quantized_product",
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_kernel_compiles_and_fits(arch, python):
+    lines = python("-m", "gpu_check.compiler", arch, *["--all"] * ("KC_ALL_CASES" in os.environ)).splitlines()
+    assert {line.split()[0] for line in lines[:-1]} == KERNELS
+    assert lines[-1].endswith(" 0 unfit")
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_a_growing_cache_stops_compiling(arch, python):
+    """Sizes that change with every token must not reach Triton's specialization."""
+    code = f"""
+import torch
+from gpu_check import cards, compiler, models
+launched, backend = compiler.stub_driver({arch!r}), cards.register_on_the_cpu({arch!r})
+for keys in (2, 3, 15, 16, 17, 100, 511, 512, 513, 1024, 4001, 40_000):
+    for each in models.workloads(models.SMOL, torch.float16, 1, keys):
+        if each.label == "attention":
+            compiler.run_on_empty_tensors(each, backend)
+for tokens in (1, 2, 16, 17, 1000):
+    for each in models.workloads(models.SMOL, torch.float16, tokens, tokens):
+        if each.op in ("rms_norm", "gated_activation"):
+            compiler.run_on_empty_tensors(each, backend)
+print(*sorted({{each.hash: each.name for each in launched}}.values()))
+"""
+    assert python("-c", code).split() == ["attend", "attend", "gated_forward", "join_splits", "norm_forward"]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("arch", "instruction"), [("sm_90", "__assertfail"), ("gfx942", "s_trap")])
+def test_the_check_of_targets_is_in_the_binary(arch, instruction, python):
+    code = f"""
+import torch, kernel_core as kc
+from gpu_check import cards, compiler
+launched, backend = compiler.stub_driver({arch!r}), cards.register_on_the_cpu({arch!r})
+kc.ops.cross_entropy(torch.empty(4, 128_256, dtype=torch.bfloat16), torch.arange(4), reduction="none", backend=backend)
+print(launched[0].asm.get("ptx") or launched[0].asm["amdgcn"])
+"""
+    assert instruction in python("-c", code)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("arch", ["sm_90", "gfx1100"])
+def test_a_tile_that_is_too_large_is_noticed(arch, python):
+    code = f"""
+import torch
+from gpu_check import cards, compiler, models
+from kernel_core_triton import Tile
+launched, backend = compiler.stub_driver({arch!r}), cards.register_on_the_cpu({arch!r})
+cards.target_for({arch!r}).tuning.int8_matmul[16] = Tile(128, 128, 32, warps=1)
+workload = {{each.label: each for each in models.workloads(models.SMOL, torch.float16, 1, 1)}}["quantized_matmul int8"]
+compiler.run_on_empty_tensors(workload, backend)
+print(compiler.faults(compiler.inspected(launched[0]), workload, {arch!r}))
+"""
+    assert "spills registers" in python("-c", code)
+
+
+def test_each_limit_on_a_binary_can_fail():
+    workload = next(models.workloads(models.LLAMA_3, torch.bfloat16, 1, 1))
+    unfit = compiler.Binary("norm_forward", 1024, 255, 8, 65 * 1024, wide_loads=False, matrix_units=False)
+    assert len(compiler.faults(unfit, workload, "gfx942")) == 4
+    assert "needs too much shared memory" not in compiler.faults(unfit, workload, "gfx950")

@@ -1,0 +1,63 @@
+"""The plugins' own kernels, launchers and configurations, under Triton's interpreter."""
+
+import os
+import runpy
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from gpu_check.conformance import DTYPES, OPS, Place, Shard, run_shards
+
+pytestmark = pytest.mark.emulated
+
+ROOT = Path(__file__).parents[3]
+# Every case once for each plugin, and the quick cases for the other dtypes and the Radeon configuration.
+RUNS = [
+    ("sm_90", (torch.bfloat16,), False),
+    ("gfx942", (torch.float16,), False),
+    ("sm_80", (torch.float32,), True),
+    ("gfx1100", (torch.float32,), True),
+]
+if "KC_ALL_CASES" in os.environ:
+    RUNS = [(arch, DTYPES, False) for arch in ("sm_80", "sm_90", "gfx942", "gfx950", "gfx1100")]
+
+
+@pytest.mark.parametrize(("arch", "dtypes", "quick"), RUNS, ids=[run[0] for run in RUNS])
+@pytest.mark.parametrize("op", OPS)
+def test_conformance(op, arch, dtypes, quick, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # for the server that forks the shards
+    reports = []
+    run_shards(
+        Place(arch), [Shard(op, dtypes, quick)], 1, time.monotonic() + 3600, lambda _, each: reports.append(each)
+    )
+    (report,) = reports
+    assert getattr(report, "ok", False), str(report)
+    for result in report.results:
+        assert result.gradients or op.startswith("quantized") or result.kernel.endswith(("/decode", "/tiled"))
+        # Only a kernel for some kinds of shapes may leave cases to another.
+        assert not result.declined or result.kernel.endswith(("/decode", "/sdpa")), result
+
+
+def test_what_conformance_does_not_cover(python):
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("within_the_interpreter.py"))
+
+
+def test_make_gpu_works_offline_where_kernel_core_is_not_installed(tmp_path):
+    environment = runpy.run_path(str(ROOT / "tests/clean_environment.py"))["CleanEnvironment"](tmp_path)
+    for carried in ("pluggy", "rich", "importlib_metadata", "pip", "setuptools"):
+        (tmp_path / "borrowed" / carried).unlink()
+    make = ["make", f"-C{ROOT}", f"GPU_WHEELS={tmp_path}/wheels", f"GPU_WORK={tmp_path}/work"]
+    subprocess.run([*make, f"PYTHON={sys.executable}", "gpu-wheels"], check=True)  # only this step may reach an index
+    assert sum(each.stat().st_size for each in (tmp_path / "wheels").iterdir()) < 10e6
+
+    environment.shell(
+        f"{shlex.join(make)} gpu PYTHON=python GPU_REPORT={tmp_path}/report.md GPU_OPTIONS='--interpret sm_90'"
+    )
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert report.startswith("# kernel-core on no card (Triton's interpreter, configured for sm_90): PASSED")
+    for op in OPS:
+        assert all(f"| {phase:8} | {op} " in report for phase in ("prefill", "decode"))

@@ -1,0 +1,238 @@
+"""Run by test_interpreted.py in a process of its own, since starting the interpreter changes Triton for good."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from gpu_check import cards, interpreter, models
+from kernel_core_triton import _failures
+from torch.utils.checkpoint import checkpoint
+
+import kernel_core as kc
+from kernel_core.testing import assert_matches
+
+interpreter.start()
+GPU = cards.register_on_the_cpu("sm_90")
+TINY = models.Model("tiny", 48, 80, 4, 2, 16, 130, window=5, softcap=3.0)
+
+
+@pytest.fixture(autouse=True)
+def _unchecked(monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, "debug")
+    torch.manual_seed(0)
+
+
+def run(op, *args, backend=GPU, **kwargs):
+    return getattr(kc.ops, op)(*args, **kwargs, backend=backend)
+
+
+def assert_right(op, *args, backend=GPU, **kwargs):
+    assert_matches(op, run(op, *args, backend=backend, **kwargs), *args, **kwargs)
+
+
+def random(name, spec):
+    tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype)
+    return tensor.normal_() if spec.dtype.is_floating_point else tensor.random_(2 if spec.dtype == torch.bool else 100)
+
+
+def training_call(op):
+    (workload,) = [each for each in models.workloads(TINY, torch.float32, 3, 3, training=True) if each.op == op]
+    arguments = models.made(workload.specs, random)
+    return arguments, [each for each in arguments.values() if getattr(each, "requires_grad", False)]
+
+
+def summed(result):
+    return sum(each.sin().sum() for each in (result if isinstance(result, tuple) else [result]))
+
+
+def assert_like_the_reference(function):
+    torch.testing.assert_close(function(GPU), function("cpu_ref"), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_80", torch.float32), ("gfx942", torch.bfloat16), ("gfx950", torch.float16)]
+)
+def test_every_kernel_passes_its_own_check_on_first_use(arch, dtype, monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, "1")
+    backend = cards.register_on_the_cpu(arch)
+    for tokens, training in ((1, False), (40, False), (3, True)):
+        for each in models.workloads(TINY, dtype, tokens, 40, training=training):
+            if not (training and each.op == "attention"):
+                assert_right(each.op, **models.made(each.specs, random), backend=backend)
+
+
+@pytest.mark.parametrize("op", models.WITH_A_BACKWARD_KERNEL)
+def test_gradients_of_gradients(op):
+    arguments, leaves = training_call(op)
+
+    def second(backend):
+        first = torch.autograd.grad(summed(run(op, **arguments, backend=backend)), leaves, create_graph=True)
+        return torch.autograd.grad(summed(first), leaves, materialize_grads=True)
+
+    assert_like_the_reference(second)
+
+
+@pytest.mark.parametrize("op", models.WITH_A_BACKWARD_KERNEL)
+def test_incoming_gradients_that_are_expanded_negated_or_batched(op):
+    arguments, leaves = training_call(op)
+
+    def gradients(backend):
+        result = run(op, **arguments, backend=backend)
+        out = result[0] if isinstance(result, tuple) else result
+        given = torch.linspace(-1, 2, out.numel()).view_as(out)
+        grad = partial(torch.autograd.grad, out, leaves, retain_graph=True)
+        negated = torch.complex(given, given).conj().imag
+        assert negated.is_neg()
+        return (
+            grad(torch.ones(()).expand_as(out)),
+            grad(negated),
+            grad(torch.stack([given, -given]), is_grads_batched=True),
+        )
+
+    assert_like_the_reference(gradients)
+
+
+@pytest.mark.parametrize("op", models.WITH_A_BACKWARD_KERNEL)
+def test_each_input_alone_needs_a_gradient_under_a_checkpoint(op):
+    arguments, leaves = training_call(op)
+    for leaf in leaves:
+        alone = {
+            name: each.detach() if each is not leaf and torch.is_tensor(each) else each
+            for name, each in arguments.items()
+        }
+
+        def gradient(backend, alone=alone, leaf=leaf):
+            return torch.autograd.grad(summed(checkpoint(run, op, **alone, backend=backend, use_reentrant=False)), leaf)
+
+        assert_like_the_reference(gradient)
+
+
+def test_only_the_sum_of_add_rms_norm_is_used():
+    arguments, _ = training_call("add_rms_norm")
+    leaves = arguments["x"], arguments["residual"]
+    assert_like_the_reference(
+        lambda backend: torch.autograd.grad(summed(run("add_rms_norm", **arguments, backend=backend)[1]), leaves)
+    )
+
+
+def test_two_losses_on_one_logits_tensor():
+    arguments, leaves = training_call("cross_entropy")
+    loss = partial(run, "cross_entropy", **arguments)
+    assert_like_the_reference(
+        lambda name: torch.autograd.grad(loss(backend=name) + 2 * loss(backend=name, reduction="sum"), leaves)
+    )
+
+
+def test_a_backward_kernel_that_cannot_be_built_leaves_the_gradient_to_the_reference(monkeypatch):
+    from kernel_core_triton._kernels import norms
+
+    monkeypatch.setenv(_failures.VARIABLE, "0")
+    monkeypatch.setattr(norms, "norm_backward", None)
+    arguments, leaves = training_call("add_rms_norm")
+    with pytest.warns(kc.PluginWarning, match="backward kernel"):
+        assert_like_the_reference(
+            lambda name: torch.autograd.grad(summed(run("add_rms_norm", **arguments, backend=name)), leaves)
+        )
+
+
+@pytest.mark.parametrize("target", [-1, 10, 2**40])
+def test_a_target_out_of_range_trips_the_kernels_own_assertion(target):
+    from kernel_core_triton._kernels.cross_entropy import cross_entropy  # on the CPU, the core would object first
+
+    with pytest.raises(kc.KernelUnavailable, match="neither a class nor ignore_index"):  # as the interpreter reports it
+        cross_entropy(cards.target_for(GPU), torch.zeros(2, 10), torch.tensor([3, target]), -100, "mean")
+
+
+@pytest.fixture(scope="module")
+def far_apart():
+    """Tensors whose last entry along `axis` lies past element 2**31. Pages that are never touched cost nothing."""
+    memory = torch.empty(2**32 + 2**24, dtype=torch.uint8)
+
+    def make(*shape, axis=0, dtype=torch.float16):
+        values = torch.randn(shape).mul(3).to(dtype)
+        strides = list(values.stride())
+        strides[axis] = 2**31 // (shape[axis] - 1) + 16
+        return memory.view(dtype).as_strided(shape, strides).copy_(values)
+
+    return make
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_offsets_past_2_to_the_31_in_rows(far_apart, axis):
+    x, table = far_apart(5, 8, axis=axis), torch.rand(5, 4)
+    calls = {
+        "rms_norm": [],
+        "add_rms_norm": [x],
+        "layer_norm": [],
+        "softmax": [],
+        "gated_activation": [x],
+        "rope": [table, table],
+    }
+    for op, others in (calls | {"cross_entropy": [torch.arange(3, 8)]}).items():
+        assert_right(op, x, *others)
+        found = []
+        for leaf in (x.detach().requires_grad_(), x.contiguous().requires_grad_()):
+            result = run(op, leaf, *others)
+            out = result[0] if isinstance(result, tuple) else result
+            found += torch.autograd.grad(out, leaf, leaf.detach() if out.ndim else None)
+        assert torch.equal(*found)
+    assert_right("quantized_linear", x, kc.quantize(torch.randn(3, 8), 4))
+    assert_right("quantized_linear", x[1:], kc.quantize(torch.randn(3, 8), 4), backend=f"{GPU}/decode")
+    assert_right("quantized_matmul", x, torch.ones(8, 3, dtype=torch.int8))
+    assert_right("quantized_matmul", torch.randn(2, 5), far_apart(5, 8, axis=axis, dtype=torch.int8))
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_offsets_past_2_to_the_31_in_attention(far_apart, axis):
+    x = far_apart(3, 3, 4, 4, axis=axis)
+    assert_right("attention", x, x, x, x, backend=f"{GPU}/tiled")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(causal=True),
+        dict(causal=True, window=600),
+        dict(window=555, softcap=30.0),
+        dict(mask=torch.arange(1100) >= 700),  # whole splits see nothing
+        dict(mask=torch.zeros(3, 1, dtype=torch.bool)),
+        dict(mask=torch.linspace(-3, 3, 4 * 3 * 1100).view(4, 3, 1100), causal=True),
+    ],
+)
+def test_split_keys_with_several_queries(options):
+    q, k, v = torch.randn(1, 4, 3, 16), torch.randn(1, 2, 1100, 16), torch.randn(1, 2, 1100, 16)
+    assert_right("attention", q, k, v, **options, backend=f"{GPU}/decode")
+
+
+@pytest.mark.parametrize("kernel", ["decode", "tiled"])
+def test_nan_that_one_head_or_the_window_hides_does_not_reach_it(kernel):
+    q, k, v = torch.randn(1, 2, 2, 16), torch.randn(1, 1, 40, 16), torch.randn(1, 1, 40, 16)
+    v[0, 0, 7] = torch.nan
+    mask = torch.stack([torch.arange(40) != 7, torch.ones(40, dtype=torch.bool)])[:, None]
+    assert_right("attention", q, k, v, mask, backend=f"{GPU}/{kernel}")
+    assert_right("attention", q, k, v, window=31, backend=f"{GPU}/{kernel}")
+
+
+def test_a_mask_of_the_lowest_float_does_not_overflow():
+    q, k = torch.randn(1, 1, 2, 16), torch.randn(1, 1, 5, 16)
+    mask = torch.tensor([[0.0, 0, 1, 1, 1], [1, 1, 1, 1, 1]]) * torch.finfo(torch.float32).min
+    assert_right("attention", q, k, k, mask)
+
+
+def test_more_row_tiles_than_a_band_and_more_rows_than_programs():
+    assert_right(
+        "quantized_matmul", torch.randn(9 * 128 + 1, 8).half(), torch.randint(-9, 9, (8, 70), dtype=torch.int8)
+    )
+    from kernel_core_triton._kernels.norms import layer_norm
+
+    small = replace(cards.target_for(GPU), processors=1)
+    leaves = [each.requires_grad_() for each in (torch.randn(21, 2000), torch.randn(2000), torch.randn(2000))]
+    functions = {GPU: partial(layer_norm, small), "cpu_ref": partial(run, "layer_norm", backend="cpu_ref")}
+    assert_like_the_reference(lambda name: torch.autograd.grad(summed(functions[name](*leaves, 1e-5)), leaves))
+
+
+def test_codes_at_an_odd_address():
+    weight = kc.quantize(torch.randn(20, 64), 4)
+    codes = torch.empty(weight.codes.numel() + 1, dtype=torch.uint8)[1:].view_as(weight.codes).copy_(weight.codes)
+    assert_right("quantized_linear", torch.randn(1, 64), kc.QuantizedWeight(codes, weight.scales, (20, 64), 4, 32))
