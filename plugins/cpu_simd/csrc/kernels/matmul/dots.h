@@ -45,8 +45,7 @@ KC_INLINE inline void block_sums(Codes& weight, const char* block, int64_t pitch
     sums[r][v] = repeat_word(block + r * pitch + offsetof(BlockHeader, start));
   });
   const char* levels = block + sizeof(BlockHeader);
-  const char* end = block + block_bytes<Bits>(length);
-  do {
+  const auto eight_inputs = [&]() KC_INLINE {
     KC_UNROLL for (int word = 0; word < kWords; ++word) {
       weight.prefetch_word(word);
       KC_UNROLL for (int part = 0; part < D::kParts; ++part, levels += 4) {
@@ -58,7 +57,14 @@ KC_INLINE inline void block_sums(Codes& weight, const char* block, int64_t pitch
       }
     }
     weight.codes += kWords * kWordBytes;
-  } while (levels != end);
+  };
+  if (R <= 2 && length == 32) {  // with so few rows, the loop's own instructions count
+    KC_UNROLL for (int i = 0; i < 4; ++i) eight_inputs();
+  } else {
+    const char* end = block + block_bytes<Bits>(length);
+    do eight_inputs();
+    while (levels != end);
+  }
   for_each_register<R>([&](int r, int v) KC_INLINE { sums[r][v] = D::finish(sums[r][v]); });
 }
 

@@ -18,9 +18,8 @@ class ExactInput {
         shallow_(rows <= kDotRows && runs_along_outputs(weight)),
         count_(ceil_div(depth_, shallow_ ? 32 : kLongestBlock)),
         length_(round_up(ceil_div(depth_, count_), 16)) {
-    int64_t bytes;
     count_ = ceil_div(depth_, length_);
-    blocks_ = take_rows<char>(arena, rows, __builtin_mul_overflow(count_, block_bytes<8>(length_), &bytes) ? INT64_MAX : bytes);
+    blocks_ = take_rows<char>(arena, rows, product_or_most(count_, block_bytes<8>(length_)));
   }
 
   // Returns the sum of the row.
@@ -87,7 +86,9 @@ inline void pack_strip(const Weight& weight, Range outputs, Range inputs, Rows<c
   int64_t whole_width = 0, whole_depth = 0;
   if (down == 1) {
     whole_width = width / 4 * 4, whole_depth = depth / 16 * 16;
-    const int64_t ahead = inputs.end < weight.inputs ? depth : width * across - inputs.begin;
+    const int64_t ahead = inputs.end < weight.inputs          ? smaller(depth, weight.inputs - inputs.end)
+                          : outputs.end + width <= weight.outputs ? width * across - inputs.begin
+                                                                  : 0;
     for (int64_t n = 0; n < whole_width; n += 4) {
       const char* rows = source + n * across;
       char* target = tiles[n / kTile] + n % kTile * 4;
@@ -98,8 +99,8 @@ inline void pack_strip(const Weight& weight, Range outputs, Range inputs, Rows<c
     }
   } else if (across == 1) {
     whole_width = width / kTile * kTile, whole_depth = depth / 4 * 4;
-    const int64_t ahead = width > 128 ? 8 : 32;
     for (int64_t k = 0; k < whole_depth; k += 4) {
+      const int64_t ahead = smaller(width > 128 ? 4 : 32, weight.inputs - inputs.begin - k - 4);
       for (int64_t n = 0; n < whole_width; n += kTile) {
         prefetch(source, (k + ahead + n / kTile % 4) * down + n);
         interleave_rows(source + k * down + n, down, tiles[n / kTile] + k * kTile);
@@ -133,7 +134,8 @@ __attribute__((noinline)) void exact_tile(SumBlock sum_block, int64_t count, int
   }
 }
 
-inline void exact_panel(Codes codes, int64_t count, int64_t length, Rows<const char> x, int64_t rows, Rows<double> out) {
+inline void exact_panel(Codes codes, int64_t count, int64_t length, Rows<const char> x, int64_t rows,
+                        Rows<double> out) {
   const auto run = [&](auto sum_block) KC_INLINE {
     for_each_row_tile<kDotRows>(rows, [&](int64_t row, auto size) KC_INLINE {
       exact_tile<size.value>(sum_block, count, length, x[row], out.from(row));
@@ -146,10 +148,88 @@ inline void exact_panel(Codes codes, int64_t count, int64_t length, Rows<const c
       U32* target = panel;
       for (int64_t i = 0; i < count; ++i) target = pair_block(codes, length, target);
       const U32* next = panel;
-      return run([=](const char* block, auto& sums) mutable KC_INLINE { paired_sums(next, block, pitch, length, sums); });
+      return run([=](const char* block, auto& sums) mutable KC_INLINE {
+        paired_sums(next, block, pitch, length, sums);
+      });
     }
   }
   run([=](const char* block, auto& sums) mutable KC_INLINE { block_sums<8>(codes, block, pitch, length, sums); });
+}
+
+// For a row or two and a weight whose inputs are adjacent, rearranging the weight would cost more than the product.
+// Here the lanes run along the inputs instead, and the row is laid out to match.
+class InputLanes {
+ public:
+  static constexpr int kParts = Dot<8>::kParts, kMostRows = kParts == 1 ? 6 : 2;
+
+  InputLanes(Arena& arena, const ExactInput& input, int64_t row) {
+    const int64_t words = input.length() / 4, count = ceil_div(input.count() * words, kLanes) * kParts;
+    vectors_ = take<U32>(arena, count);
+    __builtin_memset(vectors_ + count - kParts, 0, kParts * sizeof(U32));
+    for (int64_t b = 0; b < input.count(); ++b) {
+      const char* block = input.blocks(row, b).data;
+      start_ += read_as<BlockHeader>(block).start / Dot<8>::kUnit;
+      for (uint64_t i = 0, word = b * words; i < uint64_t(words); ++i, ++word)
+        for (int part = 0; part < kParts; ++part)
+          __builtin_memcpy(reinterpret_cast<char*>(vectors_ + word / kLanes * kParts + part) + word % kLanes * 4,
+                           block + sizeof(BlockHeader) + (i * kParts + part) * 4, 4);
+    }
+  }
+  InputLanes() = default;
+
+  // The row's products with four outputs from `first`, or as many as there are.
+  void multiply(const Weight& weight, int64_t first, double* out) const {
+    constexpr int64_t kBytes = sizeof(U32), kRun = 8192 / Dot<8>::kUnit;  // a step adds under 2^17 units to a lane
+    const int64_t whole = weight.inputs / kBytes, rest = weight.inputs % kBytes;
+    const int64_t ahead = first + 8 <= weight.outputs ? 4 * weight.output_stride : 0;
+    const char* rows[4];
+    KC_UNROLL for (int i = 0; i < 4; ++i) {
+      rows[i] = weight.data + smaller(first + i, weight.outputs - 1) * weight.output_stride;
+      out[i] = static_cast<double>(start_);
+    }
+    for (int64_t k = 0; k < whole + (rest != 0);) {
+      U32 sums[4] = {};
+      const auto add = [&](int i, U32 values) KC_INLINE {
+        KC_UNROLL for (int part = 0; part < kParts; ++part)
+          sums[i] = Dot<8>::add(sums[i], Dot<8>::part(values ^ 0x80808080, part), vectors_[k * kParts + part]);
+      };
+      for (const int64_t end = smaller(whole, k + kRun); k < end; ++k) {
+        KC_UNROLL for (int i = 0; i < 4; ++i) {
+          prefetch(rows[i], k * kBytes + ahead);
+          add(i, read_as<U32>(rows[i] + k * kBytes));
+        }
+      }
+      if (k == whole && rest) {
+        KC_UNROLL for (int i = 0; i < 4; ++i) add(i, read_first<U32>(rows[i] + k * kBytes, static_cast<int>(rest)));
+        ++k;
+      }
+      KC_UNROLL for (int i = 0; i < 4; ++i) {
+        const I32 lanes = (I32)sums[i] >> __builtin_ctz(Dot<8>::kUnit);
+        int64_t total = 0;
+        for (int lane = 0; lane < kLanes; ++lane) total += lanes[lane];
+        out[i] += static_cast<double>(total);
+      }
+    }
+  }
+
+ private:
+  U32* vectors_ = nullptr;
+  int64_t start_ = 0;
+};
+
+template <class Finish>
+void stream_exact(const Weight& weight, const ExactInput& input, Range rows, Range outputs, Arena& scratch,
+                  const Finish& finish) {
+  constexpr int64_t kWidth = 64;
+  InputLanes lanes[InputLanes::kMostRows];
+  double sums[InputLanes::kMostRows][kWidth];
+  for (int64_t r = 0; r < rows.size(); ++r) lanes[r] = InputLanes(scratch, input, rows.begin + r);
+  for (int64_t first = outputs.begin; first < outputs.end; first += kWidth) {
+    const int64_t count = smaller(kWidth, outputs.end - first);
+    for (int64_t n = 0; n < count; n += 4)
+      for (int64_t r = 0; r < rows.size(); ++r) lanes[r].multiply(weight, first + n, sums[r] + n);
+    for (int64_t r = 0; r < rows.size(); ++r) finish(rows.begin + r, first, count, sums[r]);
+  }
 }
 
 // Calls finish(row, first output, count, double* sums) for each run of a row's outputs, from every thread.
@@ -157,7 +237,9 @@ template <class Finish>
 void parallel_exact(const Weight& weight, const ExactInput& input, int64_t rows, const Finish& finish) {
   const int64_t length = input.length(), depth = kStripBlocks * length;
   parallel_pieces(rows, weight.outputs, product_work(weight, rows), [&](Range these, Range outputs, Arena& scratch) {
-    const int64_t widest = input.shallow() ? 1024 : runs_along_outputs(weight) ? 64 : kPanel;
+    if (weight.input_stride == 1 && these.size() <= InputLanes::kMostRows)
+      return stream_exact(weight, input, these, outputs, scratch, finish);
+    const int64_t widest = input.shallow() ? 2048 : runs_along_outputs(weight) ? 64 : kPanel;
     const int64_t width = smaller(widest, round_up(outputs.size(), kPanel));
     const Rows<char> tiles = take_rows<char>(scratch, width / kTile, depth * kTile);
     const Rows<double> sums = take_rows<double>(scratch, these.size(), width);

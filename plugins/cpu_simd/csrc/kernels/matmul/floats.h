@@ -104,8 +104,9 @@ void unpack_dense(const Weight& weight, int64_t first, Range inputs, float* pane
 inline Prefetcher next_panel(const Weight& weight, int64_t first, Range inputs, int64_t shares) {
   if (weight.bits) {
     const Codes codes(weight, first);
-    const int64_t per_input = weight.bits * kTile / 8;
-    return {codes.codes, inputs.end * per_input, kPanel / kTile, codes.next_codes, inputs.size() * per_input, shares};
+    const int64_t per_input = weight.bits * kTile / 8, offset = inputs.end * per_input;
+    const int64_t left = codes.end - codes.codes - offset - (kPanel / kTile - 1) * codes.next_codes;
+    return {codes.codes, offset, kPanel / kTile, codes.next_codes, smaller(inputs.size() * per_input, left), shares};
   }
   const bool last = inputs.end == weight.inputs;
   const int64_t output = last ? first + kPanel : first, input = last ? 0 : inputs.end;

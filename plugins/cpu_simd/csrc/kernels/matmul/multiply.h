@@ -76,11 +76,11 @@ KC_INLINE inline void for_each_panel(int64_t rows, Range outputs, Rows<float> ou
 
 template <class T>
 void multiply_dense(const Weight& weight, Rows<const float> x, int64_t rows, Range outputs, Rows<float> out) {
-  if (weight.input_stride == sizeof(T) && rows <= (sizeof(T) == 4 ? 16 : 3 * kStreamRows)) {
+  if (weight.input_stride == sizeof(T) && rows <= (sizeof(T) == 4 ? 16 : 3 * kDenseRows)) {
     // Later tiles of rows find these outputs in the cache.
-    const int64_t step = rows <= kStreamRows ? outputs.size() : 4;
+    const int64_t step = rows <= kDenseRows ? outputs.size() : 4;
     for (int64_t n = outputs.begin; n < outputs.end; n += step) {
-      for_each_row_tile<kStreamRows>(rows, [&](int64_t row, auto size) KC_INLINE {
+      for_each_row_tile<kDenseRows>(rows, [&](int64_t row, auto size) KC_INLINE {
         stream_inputs<T, size.value>(weight, {n, smaller(n + step, outputs.end)}, x.from(row),
                                      out.from(row, n - outputs.begin));
       });
@@ -96,9 +96,12 @@ void multiply_dense(const Weight& weight, Rows<const float> x, int64_t rows, Ran
 
 template <int Bits>
 void quantized_panel(const Weight& weight, int64_t first, Rows<const float> x, int64_t rows, Rows<float> out) {
-  bool done = false;
-  if (rows <= kStreamRows)
-    with_count<kStreamRows>(rows, [&](auto size) { done = stream_codes<Bits, size.value>(weight, first, x, out); });
+  bool done = rows <= 2 * kCodeRows;
+  if (done) {
+    for_each_row_tile<kCodeRows>(rows, [&](int64_t row, auto size) KC_INLINE {
+      done &= stream_codes<Bits, size.value>(weight, first, x.from(row), out.from(row));
+    });
+  }
   if (!done) float_panel(weight, unpack_codes<Bits>, first, x, rows, out);
 }
 
@@ -157,20 +160,27 @@ inline double product_work(const Weight& weight, int64_t rows) {
   return (rows / 4.0 + 0.75) * weight.inputs * weight.outputs + 1.0 * rows * weight.outputs;
 }
 
-// Calls body(rows, outputs, scratch) from every thread, on pieces that cover a product. Threads divide the rows where
-// there are many, and the outputs where there are few.
+// Calls body(rows, outputs, scratch) from every thread, on pieces that cover a product. With few rows each thread
+// streams one share of the weight. With many they take small pieces in turn, so that a slow core holds nobody up.
 template <class Body>
 void parallel_pieces(int64_t rows, int64_t outputs, double work, const Body& body) {
   if (!rows) return;
   const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 4), panels = ceil_div(outputs, kPanel);
-  parallel_for(ceil_div(rows, height) * panels, work, [&](int64_t task, int64_t end, Arena&) {
-    while (task < end) {
-      const int64_t row = task / panels * height, panel = task % panels, count = smaller(end - task, panels - panel);
-      Arena scratch;
-      body(Range{row, smaller(row + height, rows)}, Range{panel * kPanel, smaller((panel + count) * kPanel, outputs)},
-           scratch);
-      task += count;
-    }
+  const int64_t tasks = ceil_div(rows, height) * panels;
+  int64_t taken = 0;
+  parallel_for(tasks, work, [&](int64_t task, int64_t end, Arena&) {
+    const int64_t share = end - task, bite = smaller(share, round_up(ceil_div(share, 12), 64 / kPanel));
+    const bool in_turn = rows > 16 && share < tasks;
+    do {
+      if (in_turn) end = smaller(tasks, (task = __atomic_fetch_add(&taken, bite, __ATOMIC_RELAXED)) + bite);
+      while (task < end) {
+        const int64_t row = task / panels * height, first = task % panels, count = smaller(end - task, panels - first);
+        Arena scratch;
+        body(Range{row, smaller(row + height, rows)},
+             Range{first * kPanel, smaller((first + count) * kPanel, outputs)}, scratch);
+        task += count;
+      }
+    } while (in_turn && end < tasks);
   });
 }
 

@@ -121,7 +121,8 @@ inline void paired_panel(Codes weight, const Blocks blocks, Rows<const char> x, 
       weight.prefetch_scales();
       if (!--in_group) in_group = blocks.per_group, weight.scales += kTile;
     }
-    Prefetcher next(weight.codes, 0, 1, 0, count * blocks.length * kTile, ceil_div(rows, kDotRows));
+    const int64_t coming = smaller(count * blocks.length * kTile, weight.end - weight.codes);
+    Prefetcher next(weight.codes, 0, 1, 0, coming, ceil_div(rows, kDotRows));
     for_each_row_tile<kDotRows>(rows, [&](int64_t row, auto size) KC_INLINE {
       next.fetch_share();
       paired_tile<size.value>(panel, count, blocks.length, x.from(row, first * block_bytes<8>(blocks.length)),

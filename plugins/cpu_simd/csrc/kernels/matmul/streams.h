@@ -7,7 +7,7 @@ namespace kc {
 namespace {
 namespace matmul {
 
-constexpr int kStreamRows = kRegisters == 16 ? 3 : 4;
+constexpr int kDenseRows = kRegisters == 16 ? 3 : 4, kCodeRows = kRegisters / kVectors < 8 ? 2 : 4;
 
 // Sums a group's products before it scales them, with the levels left in the top bits. That overflows for inputs
 // above 2^90 or so, and the result says whether every output is finite.
@@ -22,7 +22,8 @@ __attribute__((noinline)) bool stream_codes(const Weight& weight, int64_t first,
       codes.prefetch_word(0);
       KC_UNROLL for (int i = 0; i < kPerWord; ++i) {
         KC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const F32 level = __builtin_convertvector((I32)(level_on_top<Bits>(codes.word(0, v), i) & ~0u << (32 - Bits)), F32);
+          const U32 top = level_on_top<Bits>(codes.word(0, v), i) & ~0u << (32 - Bits);
+          const F32 level = __builtin_convertvector((I32)top, F32);
           KC_UNROLL for (int r = 0; r < R; ++r)
             sums[i % kChains][r][v] = mul_add(splat(x[r][k + i]), level, sums[i % kChains][r][v]);
         }
@@ -43,30 +44,42 @@ __attribute__((noinline)) bool stream_codes(const Weight& weight, int64_t first,
 
 // A dense weight whose inputs are adjacent: dot products of R rows with four outputs.
 template <class T, int R>
-__attribute__((noinline)) void stream_inputs(const Weight& weight, Range outputs, Rows<const float> x, Rows<float> out) {
-  constexpr int kOutputs = 4, kLine = 64 / sizeof(T);
-  const int64_t depth = weight.inputs, ahead = kOutputs * weight.output_stride / sizeof(T);
-  for (int64_t n = outputs.begin; n < outputs.end; n += kOutputs) {
-    const T* rows[kOutputs];
-    KC_UNROLL for (int i = 0; i < kOutputs; ++i)
+__attribute__((noinline)) void stream_inputs(const Weight& weight, Range outputs, Rows<const float> x,
+                                             Rows<float> out) {
+  constexpr int kLine = 64 / sizeof(T);
+  const int64_t whole = weight.inputs / kLanes * kLanes;
+  T tails[4][kLanes] = {};
+  for (int64_t n = outputs.begin; n < outputs.end; n += 4) {
+    const int64_t ahead = n + 8 <= weight.outputs ? 4 * weight.output_stride / sizeof(T) : 0;
+    const T* rows[4];
+    KC_UNROLL for (int i = 0; i < 4; ++i)
       rows[i] = reinterpret_cast<const T*>(weight.data + smaller(n + i, outputs.end - 1) * weight.output_stride);
-    F32 sums[R][kOutputs] = {};
-    const auto step = [&](int64_t k, auto lanes) KC_INLINE {
-      KC_UNROLL for (int i = 0; i < kOutputs; ++i) {
-        const F32 values = load(rows[i] + k, lanes);
-        KC_UNROLL for (int r = 0; r < R; ++r) sums[r][i] = mul_add(load(x[r] + k), values, sums[r][i]);
-      }
-    };
-    int64_t k = 0;
-    for (; k + kLine <= depth; k += kLine) {
-      KC_UNROLL for (int i = 0; i < kOutputs; ++i) prefetch(rows[i], k + ahead);
-#pragma GCC unroll 2
-      for (int j = 0; j < kLine; j += kLanes) step(k + j, Full{});
+    if (whole < weight.inputs) {
+      KC_UNROLL for (int i = 0; i < 4; ++i)
+        __builtin_memcpy(tails[i], rows[i] + whole, (weight.inputs - whole) * sizeof(T));
     }
-    for_each_vector(depth - k, [&](int64_t j, auto lanes) KC_INLINE { step(k + j, lanes); });
-    KC_UNROLL for (int r = 0; r < R; ++r) {
-      KC_UNROLL for (int i = 0; i < kOutputs; ++i)
-        if (n + i < outputs.end) out[r][n + i - outputs.begin] = sum_lanes(sums[r][i]);
+    F32 sums[R][4] = {};
+    const auto add = [&](int i, const T* source, int64_t k) KC_INLINE {
+      const F32 values = load(source);
+      KC_UNROLL for (int r = 0; r < R; ++r) sums[r][i] = mul_add(load(x[r] + k), values, sums[r][i]);
+    };
+    for (int64_t k = 0; k < whole; k += kLanes) {
+      if (k % kLine == 0) {
+        KC_UNROLL for (int i = 0; i < 4; ++i) prefetch(rows[i], k + ahead);
+      }
+      KC_UNROLL for (int i = 0; i < 4; ++i) add(i, rows[i] + k, k);
+    }
+    if (whole < weight.inputs) {
+      KC_UNROLL for (int i = 0; i < 4; ++i) add(i, tails[i], whole);
+    }
+    Quad totals[R];
+    KC_UNROLL for (int r = 0; r < R; ++r) totals[r] = sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+    for (int r = 0; r < R; ++r) {
+      float* target = out[r] + (n - outputs.begin);
+      if (n + 4 <= outputs.end)
+        write_as(target, totals[r]);
+      else
+        __builtin_memcpy(target, &totals[r], (outputs.end - n) * sizeof(float));
     }
   }
 }
@@ -75,31 +88,39 @@ __attribute__((noinline)) void stream_inputs(const Weight& weight, Range outputs
 template <class T>
 __attribute__((noinline)) void stream_outputs(const Weight& weight, Range outputs, Rows<const float> x, int64_t rows,
                                               Rows<float> out) {
-  constexpr int kInputs = 8;
-  for (int64_t r = 0; r < rows; ++r) __builtin_memset(out[r], 0, outputs.size() * sizeof(float));
-  const int64_t stride = weight.input_stride;
-  const auto gather = [&](int64_t k, auto inputs) KC_INLINE {
-    constexpr int kCount = inputs.value;
-    const char* source = weight.data + k * stride + outputs.begin * sizeof(T);
-    for (int64_t r = 0; r < rows; ++r) {
-      F32 factors[kCount];
-      KC_UNROLL for (int i = 0; i < kCount; ++i) factors[i] = splat(x[r][k + i]);
-      float* target = out[r];
-      for_each_vector(outputs.size(), [&](int64_t n, auto lanes) KC_INLINE {
-        const char* column = source + n * sizeof(T);
-        F32 sum = factors[0] * load(reinterpret_cast<const T*>(column), lanes);
-        KC_UNROLL for (int i = 1; i < kCount; ++i)
-          sum = mul_add(factors[i], load(reinterpret_cast<const T*>(column + i * stride), lanes), sum);
-        store(target + n, load(target + n, lanes) + sum, lanes);
-        if (r == 0 && n * sizeof(T) % 64 == 0) {
-          KC_UNROLL for (int i = 0; i < kCount; ++i) prefetch(column, (kCount + i) * stride);
-        }
-      });
-    }
+  constexpr int kInputs = 8, kLine = 64 / sizeof(T);
+  const int64_t stride = weight.input_stride, width = outputs.size();
+  const int64_t whole_width = width / kLanes * kLanes, whole_depth = weight.inputs / kInputs * kInputs;
+  const auto at = [=, start = weight.data + outputs.begin * sizeof(T)](int64_t k, int64_t n) KC_INLINE {
+    return reinterpret_cast<const T*>(start + k * stride) + n;
   };
-  int64_t k = 0;
-  for (; k + kInputs <= weight.inputs; k += kInputs) gather(k, Count<kInputs>{});
-  for (; k < weight.inputs; ++k) gather(k, Count<1>{});
+  for (int64_t r = 0; r < rows; ++r) __builtin_memset(out[r], 0, width * sizeof(float));
+  for (int64_t k = 0; k < whole_depth; k += kInputs) {
+    for (int64_t r = 0; r < rows; ++r) {
+      F32 factors[kInputs];
+      KC_UNROLL for (int i = 0; i < kInputs; ++i) factors[i] = splat(x[r][k + i]);
+      float* target = out[r];
+      for (int64_t n = 0; n < whole_width; n += kLanes) {
+        F32 sum = factors[0] * load(at(k, n));
+        KC_UNROLL for (int i = 1; i < kInputs; ++i) sum = mul_add(factors[i], load(at(k + i, n)), sum);
+        store(target + n, load(target + n) + sum);
+        if (r == 0 && n % kLine == 0 && k + kInputs < whole_depth) {
+          KC_UNROLL for (int i = 0; i < kInputs; ++i)
+            prefetch(reinterpret_cast<const char*>(at(k + i, n)), kInputs * stride);
+        }
+      }
+    }
+  }
+  for (int64_t k = whole_width < width ? 0 : whole_depth; k < weight.inputs; ++k) {
+    const int64_t first = k < whole_depth ? whole_width : 0;
+    for_each_vector(width - first, [&](int64_t n, auto lanes) KC_INLINE {
+      const F32 values = load(at(k, first + n), lanes);
+      for (int64_t r = 0; r < rows; ++r) {
+        float* target = out[r] + first + n;
+        store(target, mul_add(splat(x[r][k]), values, load(target, lanes)), lanes);
+      }
+    });
+  }
 }
 
 }  // namespace matmul

@@ -39,20 +39,18 @@ struct Rows {
 
 inline int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 
-// Elements between rows of at least `count`: an odd number of cache lines spreads the rows over the cache's sets.
-template <class T>
-int64_t spread_pitch(int64_t count) {
-  constexpr int64_t kLine = 64 / sizeof(T);
-  int64_t pitch;
-  return __builtin_mul_overflow(ceil_div(count, kLine) | 1, kLine, &pitch) ? INT64_MAX : pitch;
+// For a size that Arena::take will then refuse.
+inline int64_t product_or_most(int64_t a, int64_t b) {
+  int64_t product;
+  return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
 }
 
-// Arena::take refuses the count if the product overflows.
+// Rows of at least `count` elements. An odd number of cache lines spreads them over the cache's sets.
 template <class T>
 Rows<T> take_rows(Arena& arena, int64_t rows, int64_t count) {
-  const int64_t pitch = spread_pitch<T>(count);
-  int64_t total;
-  return {take<T>(arena, __builtin_mul_overflow(rows, pitch, &total) ? -1 : total), pitch};
+  constexpr int64_t kLine = 64 / sizeof(T);
+  const int64_t pitch = product_or_most(ceil_div(count, kLine) | 1, kLine);
+  return {take<T>(arena, product_or_most(rows, pitch)), pitch};
 }
 
 template <int N>
@@ -95,20 +93,25 @@ KC_INLINE inline void write_tile(const F32 (&totals)[R][kVectors], Rows<float> o
 }
 
 // A position in the codes and scales of one panel of a quantized weight.
+//
+// No loop here prefetches past the end of a weight: in a virtual machine, each try at an unmapped page costs 100 ns.
 struct Codes {
-  const char* codes;
-  const BF16* scales;
-  int64_t next_codes, next_scales;  // to the panel's second tile; 0 if the weight has none
+  const char *codes, *end;
+  const BF16* scales = nullptr;
+  int64_t next_codes, next_scales = 0;  // to the panel's second tile; 0 if the weight has none
+  int64_t ahead = 0;                    // bytes of codes to prefetch
 
-  Codes(const char* tile, int64_t next) : codes(tile), scales(nullptr), next_codes(next), next_scales(0) {}
+  Codes(const char* tile, int64_t next) : codes(tile), end(tile), next_codes(next) {}
 
   Codes(const Weight& weight, int64_t first_output) {
     const int64_t tile_bytes = weight.groups * weight.group_size * weight.bits * (kTile / 8);
     const bool more = first_output + kTile < weight.outputs;
     codes = weight.data + first_output / kTile * tile_bytes;
+    end = weight.data + ceil_div(weight.outputs, kTile) * tile_bytes;
     scales = weight.scales + first_output * weight.groups;
     next_codes = more ? tile_bytes : 0;
     next_scales = more ? weight.groups * kTile : 0;
+    if (end - codes - kPanel / kTile * tile_bytes >= 1024) ahead = 1024;
   }
 
   KC_INLINE U32 word(int64_t index, int v) const {
@@ -118,10 +121,10 @@ struct Codes {
 
   // The hardware's prefetcher stops at each page, and does not run far enough ahead of a loop that also computes.
   KC_INLINE void prefetch_word(int64_t index) const {
-    KC_UNROLL for (int t = 0; t < kPanel / kTile; ++t) prefetch(codes, (index + 16) * kWordBytes + t * next_codes);
+    KC_UNROLL for (int t = 0; t < kPanel / kTile; ++t) prefetch(codes, index * kWordBytes + ahead + t * next_codes);
   }
   KC_INLINE void prefetch_scales() const {
-    KC_UNROLL for (int t = 0; t < kPanel / kTile; ++t) prefetch(scales, 8 * kTile + t * next_scales);
+    KC_UNROLL for (int t = 0; t < kPanel / kTile; ++t) prefetch(scales, ahead / 8 + t * next_scales);
   }
 };
 
