@@ -7,10 +7,12 @@ from torch.nn import functional
 
 import kernel_core as kc
 
-# Up to this many rows the time goes to reading the weight, whatever multiplies it.
-_FEW_ROWS = 8
 # Shorter sequences leave matrix tiles half empty.
 _FEW_TOKENS = 64
+# Up to this many rows the time goes to reading the weight, which the native kernel does faster.
+_FEW_ROWS = 16
+# With AVX2 on an AMD CPU, torch's float32 product (Intel's MKL) catches up with the native one only here.
+_FEW_ROWS_ON_AMD = 256
 # As torch.cpu.get_capabilities() names them.
 _MATRIX_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
@@ -24,13 +26,15 @@ def _torch_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 def _torch_linear_is_faster(call: kc.Call) -> str | None:
     x, weight, bias = call["x"], call["weight"], call["bias"]
-    if (rows := prod(x.shape[:-1])) <= _FEW_ROWS:
-        return f"a native kernel is faster for {rows} row{'s' * (rows != 1)}"
+    features = call.device.features
+    slow_library = call.device.vendor == "amd" and "avx2" in features and "avx512_f" not in features
+    if prod(x.shape[:-1]) <= (most := _FEW_ROWS_ON_AMD if slow_library else _FEW_ROWS):
+        return f"a native kernel is faster for up to {most} rows"
     if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
         return "torch would need a copy of the weight or the input in another dtype"
     if x.dtype == torch.float32:
         return None
-    if not any(name in call.device.features for name in _MATRIX_INSTRUCTIONS[x.dtype]):
+    if not any(name in features for name in _MATRIX_INSTRUCTIONS[x.dtype]):
         return f"this CPU has no instructions that multiply {str(x.dtype).removeprefix('torch.')} matrices"
     if not x.is_contiguous() or (bias is not None and not bias.is_contiguous()):
         return "given strided rows, torch rounds the product to half precision before it adds the bias"
@@ -60,6 +64,12 @@ def _torch_attention_is_faster(call: kc.Call) -> str | None:
     return None
 
 
+def _many_rows(dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
+    x, weight = torch.randn(3, _FEW_ROWS_ON_AMD // 2, 72, dtype=dtype), torch.randn(20, 72, dtype=dtype) / 8
+    bias = torch.randn(20, dtype=dtype)
+    return [(x, weight), (x, weight, bias), (x, weight.T.contiguous().T, bias), (x.transpose(0, 1), weight, bias)]
+
+
 TORCH_ROUTES = {
     "attention": [
         kc.Kernel(
@@ -83,6 +93,7 @@ TORCH_ROUTES = {
             dtypes=(torch.float32, torch.bfloat16, torch.float16),
             accepts=_torch_linear_is_faster,
             note="torch's own matrix product, chosen because it is faster for many rows",
+            samples=_many_rows,
         )
     ],
 }

@@ -15,7 +15,8 @@ def test_every_variant_that_this_cpu_runs_keeps_its_ops_contract():
     features = {name for name, value in torch.cpu.get_capabilities().items() if value is True}
     runnable = {(op, f"cpu_simd/{variant}") for op, variant, needs, _ in variants if set(needs.split()) <= features}
     report = assert_conforms("cpu_simd", ops=sorted({op for op, _ in runnable}))
-    passed = [each for each in report.results if each.status == "passed"]
+    passed = [each for each in report.results if each.status == "passed" and each.kernel != "cpu_simd/torch"]
+    assert ("cpu_simd/torch", "passed") in {(each.kernel, each.status) for each in report.results}
     assert {(each.op, each.kernel) for each in passed} == runnable
     for each in passed:  # declining is no way to pass
         assert each.cases >= 20, each

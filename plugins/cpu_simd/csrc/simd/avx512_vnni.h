@@ -31,6 +31,14 @@ struct Dot {
 
 constexpr bool kPairsProducts = false;
 
+// The lowest byte of each of the eight lanes.
+inline void write_low_bytes(int8_t* target, Quad a, Quad b) {
+  const __m128i order = _mm_set1_epi32(0x0c080400);
+  const __m128i bytes = _mm_unpacklo_epi32(_mm_shuffle_epi8((__m128i)a, order), _mm_shuffle_epi8((__m128i)b, order));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(target), bytes);
+}
+
+// One int8 for each lane.
 inline I32 read_levels(const int8_t* source) { return (I32)_mm512_cvtepi8_epi32(read_as<__m128i>(source)); }
 
 }  // namespace

@@ -52,6 +52,10 @@ struct Dot {
 
 constexpr bool kPairsProducts = false;
 
+inline void write_low_bytes(int8_t* target, Quad a, Quad b) {
+  vst1_s8(target, vmovn_s16(vuzp1q_s16((int16x8_t)a, (int16x8_t)b)));
+}
+
 inline I32 read_levels(const int8_t* source) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read_as<uint32_t>(source)))));
 }

@@ -29,7 +29,9 @@ template <int Bits>
 KC_INLINE inline void write_block(const int8_t* levels, int length, int32_t sum, float scale, char* block) {
   const uint32_t own_products = Dot<Bits>::arrange(levels, length, block + sizeof(BlockHeader));
   const int32_t start = Dot<Bits>::start(sum);
-  write_as(block, BlockHeader{scale * (1.0f / Dot<Bits>::kUnit), start, static_cast<int32_t>(start - own_products)});
+  write_as(block + offsetof(BlockHeader, scale), scale * (1.0f / Dot<Bits>::kUnit));
+  write_as(block + offsetof(BlockHeader, start), start);
+  write_as(block + offsetof(BlockHeader, paired_start), start - own_products);
 }
 
 KC_INLINE inline U32 repeat_word(const char* source) { return U32{} + read_as<uint32_t>(source); }

@@ -14,44 +14,52 @@ inline int rounding_length(const Weight& weight) {
 
 #ifdef KC_HAS_DOT
 
+typedef int32_t QuadBits __attribute__((vector_size(16)));
+
+// The largest magnitude, or NaN if there is one. It is never so small that a scale would be subnormal.
+KC_INLINE inline float largest_of(const float* values, int length) {
+  const auto larger = [](QuadBits a, QuadBits b) KC_INLINE { return a > b ? a : b; };
+  const auto magnitudes = [=](int k) KC_INLINE { return read_as<QuadBits>(values + k) & INT32_MAX; };
+  QuadBits peak = (QuadBits)(Quad{} + 0x1p-110f);  // magnitudes order as their bits do, with NaN on top
+  for (int k = 0; k < length; k += 8) peak = larger(peak, larger(magnitudes(k), magnitudes(k + 4)));
+  peak = larger(peak, QuadBits{peak[2], peak[3], peak[0], peak[1]});
+  return ((Quad)larger(peak, QuadBits{peak[1], peak[0], peak[3], peak[2]}))[0];
+}
+
 // A block that holds a NaN or an infinity gets a scale of NaN.
 template <int Bits>
-KC_INLINE inline void round_block(const float* values, int length, char* block) {
-  typedef float Floats __attribute__((vector_size(16)));
-  typedef int32_t Ints __attribute__((vector_size(16)));
-  typedef int8_t Bytes __attribute__((vector_size(16)));
-  const auto larger = [](Ints a, Ints b) KC_INLINE { return a > b ? a : b; };
-  Ints peak = {};  // magnitudes order as their bits do, with NaN on top
-  for (int k = 0; k < length; k += 8)
-    peak = larger(peak, larger(read_as<Ints>(values + k) & INT32_MAX, read_as<Ints>(values + k + 4) & INT32_MAX));
-  peak = larger(peak, Ints{peak[2], peak[3], peak[0], peak[1]});
-  peak = larger(peak, Ints{peak[1], peak[0], peak[3], peak[2]});
-  const float largest = ((Floats)larger(peak, (Ints)(Floats{} + 0x1p-110f)))[0];  // keeps the scale normal
+KC_INLINE inline void round_block(const float* values, int length, float largest, char* block) {
   const float inverse = 127 / largest;
-
   int8_t levels[32];
-  Ints sums = {};
+  typedef uint32_t Sums __attribute__((vector_size(16)));
+  Sums sums = {};
   for (int k = 0; k < length; k += 8) {
     // Floats near 1.5 * 2^23 are one apart, so the sum rounds to nearest and ends in the level's two's complement.
-    const Bytes a = (Bytes)(read_as<Floats>(values + k) * inverse + 0x1.8p23f);
-    const Bytes b = (Bytes)(read_as<Floats>(values + k + 4) * inverse + 0x1.8p23f);
-    const Bytes packed = {a[0], a[4], a[8], a[12], b[0], b[4], b[8], b[12],
-                          a[0], a[4], a[8], a[12], b[0], b[4], b[8], b[12]};
-    __builtin_memcpy(levels + k, &packed, 8);
-    sums += ((Ints)a & 0xffff) + ((Ints)b & 0xffff);
+    const Quad a = read_as<Quad>(values + k) * inverse + 0x1.8p23f;
+    const Quad b = read_as<Quad>(values + k + 4) * inverse + 0x1.8p23f;
+    write_low_bytes(levels + k, a, b);
+    sums += (Sums)a + (Sums)b;
   }
-  const auto sum = static_cast<int16_t>(sums[0] + sums[1] + sums[2] + sums[3]);
+  sums += Sums{sums[2], sums[3], sums[0], sums[1]};
+  const auto sum = static_cast<int16_t>(sums[0] + sums[1]);
   write_block<Bits>(levels, length, sum, largest * (1.0f / 127) + largest * 0, block);
 }
 
 template <int Bits>
 void round_row(const float* values, int64_t count, int length, char* row) {
   int64_t k = 0;
-  for (; length == 32 && k + 32 <= count; k += 32, row += block_bytes<Bits>(32)) round_block<Bits>(values + k, 32, row);
+  while (length == 32 && k + 32 <= count) {
+    // In two passes, since one block's steps each wait for the one before.
+    float largest[16];
+    const int64_t blocks = smaller(16, (count - k) / 32);
+    for (int64_t i = 0; i < blocks; ++i) largest[i] = largest_of(values + k + 32 * i, 32);
+    for (int64_t i = 0; i < blocks; ++i, k += 32, row += block_bytes<Bits>(32))
+      round_block<Bits>(values + k, 32, largest[i], row);
+  }
   for (; k < count; k += length, row += block_bytes<Bits>(length)) {
     float padded[32] = {};
     __builtin_memcpy(padded, values + k, smaller(length, count - k) * sizeof(float));
-    round_block<Bits>(padded, length, row);
+    round_block<Bits>(padded, length, largest_of(padded, length), row);
   }
 }
 
