@@ -116,7 +116,7 @@ def test_an_infinite_input_spoils_only_its_row(native, rows):
     check("quantized_linear", fn, x, weight)
     rounded = fn(x, weight, quantize_input=True)
     assert not rounded[0].isfinite().any()
-    assert torch.equal(rounded[1:], fn(x[1:], weight, quantize_input=True))
+    assert_matches("quantized_linear", rounded[1:], x[1:], weight, quantize_input=True)
 
 
 def test_an_infinite_floating_a_gives_the_definitions_values(native):
