@@ -14,7 +14,7 @@ struct Dot {
   static constexpr int kParts = 8 / Bits;  // operands in a vector of codes; each meets four bytes of arranged levels
   static constexpr int kUnit = 1;          // a finished sum is the true one times this
 
-  // Stores `count` levels, a multiple of 8. Returns the row's own products if kPairsProducts (see kernels/matmul/dots.h).
+  // Stores `count` levels, a multiple of 8. Returns the row's own products if kPairsProducts: see matmul/dots.h.
   static uint32_t arrange(const int8_t* levels, int count, char* target) {
     for (int k = 0; k < count; k += 8) __builtin_memcpy(target + k, levels + k, 8);
     return 0;
