@@ -52,7 +52,8 @@ class Machines:
 
     def _load_avx512(self):
         require_x86()
-        if all(is_runnable(fn) for *_, fn in _native.variants):
+        runnable = [is_runnable(fn) for _, name, _, fn in _native.variants if name == "avx512"]
+        if runnable and all(runnable):
             return _native.variants
         require("/usr/include/simde")
         return load_binary(build("simde", self._ops, self._folder / "simde")).variants
