@@ -36,13 +36,16 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "add_rms_norm": dict(dtypes=_FLOATS),
     "attention": dict(dtypes=_FLOATS),
     "attention_block": dict(dtypes=_FLOATS, accepts=_block_suits),
+    "cross_entropy": dict(dtypes=_FLOATS),
     "gated_activation": dict(dtypes=_FLOATS),
+    "layer_norm": dict(dtypes=_FLOATS),
     "linear": dict(dtypes=_FLOATS),
     "mlp_block": dict(dtypes=_FLOATS, accepts=_block_suits),
     "quantized_linear": dict(dtypes=_FLOATS),
     "quantized_matmul": dict(dtypes={"a": (torch.int8, *_FLOATS)}, accepts=_parameters_leave_the_sum),
     "rms_norm": dict(dtypes=_FLOATS),
     "rope": dict(dtypes=_FLOATS),
+    "softmax": dict(dtypes=_FLOATS),
 }
 
 

@@ -3,19 +3,32 @@
 namespace kc {
 namespace {
 
+inline void stream_bytes(void* target, const void* source, int64_t bytes) {
+  const int64_t whole = (reinterpret_cast<uintptr_t>(target) | bytes) % 64 ? 0 : bytes;
+  for (int64_t i = 0; i < whole; i += sizeof(F32))
+    stream(static_cast<char*>(target) + i, read_as<F32>(static_cast<const char*>(source) + i));
+  if (!whole) __builtin_memcpy(target, source, bytes);
+}
+
 template <class In, class Out>
 void add_and_normalize(const View& x, const View& residual, const RmsNorm& norm, const float* gains, Out* out,
                        Out* sums) {
-  parallel_for(x.numel / norm.columns, 2.0 * x.numel, [&](int64_t begin, int64_t end, Arena& scratch) {
+  const int64_t columns = norm.columns;
+  // Streamed sums cannot be read back cheaply, so they are staged in a row that stays in cache.
+  const bool streaming = should_stream(x, 4) && columns <= kLongestStagedRow;
+  parallel_for(x.numel / columns, 4.0 * x.numel, [&](int64_t begin, int64_t end, Arena& scratch) {
     RowReader<In> x_rows(x, begin, scratch), residual_rows(residual, begin, scratch);
+    Out* staged = streaming ? take<Out>(scratch, columns) : nullptr;
     for (int64_t row = begin; row < end; ++row) {
-      const In *a = x_rows.next(), *b = residual_rows.next();
-      Out* sum = sums + row * norm.columns;
-      for_each_vector(norm.columns, [=](int64_t i, auto lanes) KC_INLINE {
-        store(sum + i, load(a + i, lanes) + load(b + i, lanes), lanes);
+      const In *a = x_rows.next(), *b = residual_rows.next(), *upcoming = residual_rows.upcoming();
+      Out* sum = streaming ? staged : sums + row * columns;
+      write_row(sum, columns, false, [=](int64_t i, auto lanes) KC_INLINE {
+        prefetch(upcoming, i);
+        return load(a + i, lanes) + load(b + i, lanes);
       });
+      if (streaming) stream_bytes(sums + row * columns, staged, columns * sizeof(Out));
       // Read back, because the op normalizes the sum as rounded to x's dtype.
-      norm.apply(sum, gains, out + row * norm.columns);
+      norm.apply(sum, gains, out + row * columns, streaming, x_rows.upcoming());
     }
   });
 }

@@ -4,16 +4,9 @@
 namespace kc {
 namespace {
 
-constexpr double kWorkPerElement = 4;
+constexpr double kWorkPerElement = 8;
 // Rows are cut into panels of this many columns, so that threads can share a long row and copies of it stay small.
 constexpr int64_t kPanel = 4096;
-
-View as_one_row(const View& view, Arena& scratch) {
-  int64_t* sizes = take<int64_t>(scratch, 2);
-  sizes[0] = view.numel;
-  sizes[1] = view.itemsize;
-  return {view.name, view.data, view.dtype, view.itemsize, 1, view.numel, sizes, sizes + 1};
-}
 
 View panel_of(const View& view, int64_t first, int64_t count, Arena& scratch) {
   int64_t* shape = take<int64_t>(scratch, view.rank);
@@ -26,9 +19,9 @@ View panel_of(const View& view, int64_t first, int64_t count, Arena& scratch) {
 }
 
 template <class In, class Out>
-void gate_rows(Activation activation, const View& gate, const View& up, Out* out) {
+void gate_rows(Activation activation, const View& gate, const View& up, Out* out, bool streaming) {
   const int64_t columns = width(gate), rows = gate.numel / columns, panels = ceil_div(columns, kPanel);
-  const int64_t panel_width = ceil_div(ceil_div(columns, panels), 16) * 16;  // equal panels balance the threads
+  const int64_t panel_width = ceil_div(ceil_div(columns, panels), 32) * 32;  // equal panels balance the threads
   parallel_for(panels * rows, kWorkPerElement * gate.numel, [&](int64_t task, int64_t end, Arena&) {
     while (task < end) {
       Arena scratch;
@@ -37,24 +30,34 @@ void gate_rows(Activation activation, const View& gate, const View& up, Out* out
       RowReader<In> gates(panel_of(gate, first, count, scratch), row, scratch);
       RowReader<In> ups(panel_of(up, first, count, scratch), row, scratch);
       for (; row < rows && task < end; ++row, ++task)
-        apply_gate(activation, gates.next(), ups.next(), out + row * columns + first, count);
+        apply_gate(activation, gates.next(), ups.next(), out + row * columns + first, count, streaming);
     }
   });
 }
 
+template <class T>
+void gate_contiguous(Activation activation, const T* gate, const T* up, T* out, int64_t count, bool streaming) {
+  constexpr int64_t kLine = 32;  // elements: threads share no cache line
+  parallel_for(ceil_div(count, kLine), kWorkPerElement * count, [&](int64_t begin, int64_t end, Arena&) {
+    const int64_t first = begin * kLine;
+    apply_gate(activation, gate + first, up + first, out + first, smaller(count, end * kLine) - first, streaming);
+  });
+}
+
 void gated_activation(Call& call) {
-  View gate = call.tensor("gate", kFloats), up = call.tensor("up", kFloats);
+  const View gate = call.tensor("gate", kFloats), up = call.tensor("up", kFloats);
   const Activation activation = read_activation(call);
   call.require_shape(up, gate.rank, gate.shape);
   const View out = call.output_like(gate);
   if (!gate.numel) return;
-  if (is_contiguous(gate) && is_contiguous(up)) {
-    gate = as_one_row(gate, call.scratch);
-    up = as_one_row(up, call.scratch);
-  }
+  const bool streaming = should_stream(out, 3);
   with_float_type(gate.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto run = [&](auto in) { gate_rows<decltype(in)>(activation, gate, up, reinterpret_cast<T*>(out.data)); };
+    T* target = reinterpret_cast<T*>(out.data);
+    if (gate.dtype == up.dtype && is_contiguous(gate) && is_contiguous(up))
+      return gate_contiguous(activation, reinterpret_cast<const T*>(gate.data), reinterpret_cast<const T*>(up.data),
+                             target, gate.numel, streaming);
+    const auto run = [&](auto in) { gate_rows<decltype(in)>(activation, gate, up, target, streaming); };
     with_row_type<T>(run, gate, up);
   });
 }

@@ -27,28 +27,27 @@ struct RmsNorm {
     return weight.name ? float_vector(weight, static_cast<float>(offset), scratch) : nullptr;
   }
 
-  // Each pass prefetches for the next (the output, then the row that usually follows), so memory is never idle.
+  // The row at `upcoming` is prefetched while this one is written, so that reading and writing overlap.
   template <class In, class Out>
-  void apply(const In* x, const float* gains, Out* out) const {
+  void apply(const In* x, const float* gains, Out* out, bool streaming = false, const void* upcoming = nullptr) const {
     const double squares = sum_over(columns, [=](int64_t i, auto lanes) KC_INLINE {
-      prefetch(out, i);
       const F32 v = load(x + i, lanes);
       return v * v;
     });
     const double mean = squares / columns + eps;
     if (!(mean > 1e-30 && mean < 1e38)) return apply_in_double(x, gains, out);
     const float scale = 1 / __builtin_sqrt(mean);
-    write(x, gains, out, [=](F32 v) KC_INLINE { return v * scale; });
+    write(x, gains, out, streaming, upcoming ? upcoming : x, [=](F32 v) KC_INLINE { return v * scale; });
   }
 
  private:
   template <class In, class Out, class Normalize>
-  KC_INLINE void write(const In* x, const float* gains, Out* out, Normalize normalize) const {
-    const int64_t count = columns;
-    for_each_vector(count, [=](int64_t i, auto lanes) KC_INLINE {
-      prefetch(x, count + i);
+  KC_INLINE void write(const In* x, const float* gains, Out* out, bool streaming, const void* upcoming,
+                       Normalize normalize) const {
+    write_row(out, columns, streaming, [=](int64_t i, auto lanes) KC_INLINE {
+      prefetch(static_cast<const In*>(upcoming), i);
       const F32 v = normalize(load(x + i, lanes));
-      store(out + i, gains ? v * load(gains + i, lanes) : v, lanes);
+      return gains ? v * load(gains + i, lanes) : v;
     });
   }
 
@@ -61,7 +60,7 @@ struct RmsNorm {
       for (int lane = 0; lane < kLanes; ++lane) squares += double{v[lane]} * v[lane];
     });
     const double scale = 1 / __builtin_sqrt(squares / columns + eps);
-    write(x, gains, out, [=](F32 v) {
+    write(x, gains, out, false, x, [=](F32 v) {
       for (int lane = 0; lane < kLanes; ++lane) v[lane] = static_cast<float>(v[lane] * scale);
       return v;
     });

@@ -4,10 +4,14 @@ namespace kc {
 namespace {
 
 template <class In, class Out>
-void normalize_rows(const View& x, const RmsNorm& norm, const float* gains, Out* out) {
-  parallel_for(x.numel / norm.columns, x.numel, [&](int64_t begin, int64_t end, Arena& scratch) {
+void normalize_rows(const View& x, const RmsNorm& norm, const float* gains, const View& out) {
+  const bool streaming = should_stream(out, 2);
+  parallel_for(x.numel / norm.columns, 2.0 * x.numel, [&](int64_t begin, int64_t end, Arena& scratch) {
     RowReader<In> rows(x, begin, scratch);
-    for (int64_t row = begin; row < end; ++row) norm.apply(rows.next(), gains, out + row * norm.columns);
+    for (int64_t row = begin; row < end; ++row) {
+      const In* source = rows.next();
+      norm.apply(source, gains, reinterpret_cast<Out*>(out.data) + row * norm.columns, streaming, rows.upcoming());
+    }
   });
 }
 
@@ -19,7 +23,7 @@ void rms_norm(Call& call) {
   const float* gains = norm.gains(call.scratch);
   with_float_type(x.dtype, [&](auto element) {
     using T = decltype(element);
-    with_row_type<T>([&](auto in) { normalize_rows<decltype(in)>(x, norm, gains, reinterpret_cast<T*>(out.data)); }, x);
+    with_row_type<T>([&](auto in) { normalize_rows<decltype(in), T>(x, norm, gains, out); }, x);
   });
 }
 

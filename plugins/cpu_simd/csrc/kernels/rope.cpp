@@ -7,6 +7,7 @@ namespace {
 template <class In, class Table, class Out>
 void rotate_rows(const View& x, const View& cos, const View& sin, bool interleaved, Out* out) {
   const int64_t columns = width(x), pairs = width(cos);
+  const bool streaming = should_stream(x, 2);
   parallel_for(x.numel / columns, 2.0 * x.numel, [&](int64_t begin, int64_t end, Arena& scratch) {
     RowReader<In> rows(x, begin, scratch);
     RowReader<Table> cosines(cos, begin, scratch), sines(sin, begin, scratch);
@@ -16,18 +17,9 @@ void rotate_rows(const View& x, const View& cos, const View& sin, bool interleav
       if (interleaved)
         rotate_neighbours(source, cosines.next(), sines.next(), target, pairs);
       else
-        rotate_halves(source, cosines.next(), sines.next(), target, pairs);
+        rotate_halves(source, cosines.next(), sines.next(), target, pairs, streaming);
       if (2 * pairs < columns) convert(source + 2 * pairs, target + 2 * pairs, columns - 2 * pairs);
     }
-  });
-}
-
-template <class Out>
-void copy_rows(const View& x, Out* out) {
-  const int64_t columns = width(x);
-  parallel_for(x.numel / columns, x.numel, [&](int64_t begin, int64_t end, Arena& scratch) {
-    RowReader<float> rows(x, begin, scratch);
-    for (int64_t row = begin; row < end; ++row) convert(rows.next(), out + row * columns, columns);
   });
 }
 

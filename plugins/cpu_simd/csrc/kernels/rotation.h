@@ -8,12 +8,13 @@ namespace {
 
 // Feature i is paired with feature i + pairs.
 template <class In, class Table, class Out>
-KC_INLINE inline void rotate_halves(const In* x, const Table* cos, const Table* sin, Out* out, int64_t pairs) {
-  for_each_vector(pairs, [=](int64_t i, auto lanes) KC_INLINE {
-    const F32 c = load(cos + i, lanes), s = load(sin + i, lanes);
-    const F32 first = load(x + i, lanes), second = load(x + pairs + i, lanes);
-    store(out + i, mul_add(first, c, -(second * s)), lanes);
-    store(out + pairs + i, mul_add(second, c, first * s), lanes);
+KC_INLINE inline void rotate_halves(const In* x, const Table* cos, const Table* sin, Out* out, int64_t pairs,
+                                    bool streaming = false) {
+  write_row(out, pairs, streaming, [=](int64_t i, auto lanes) KC_INLINE {
+    return mul_add(load(x + i, lanes), load(cos + i, lanes), -(load(x + pairs + i, lanes) * load(sin + i, lanes)));
+  });
+  write_row(out + pairs, pairs, streaming, [=](int64_t i, auto lanes) KC_INLINE {
+    return mul_add(load(x + pairs + i, lanes), load(cos + i, lanes), load(x + i, lanes) * load(sin + i, lanes));
   });
 }
 
@@ -23,10 +24,10 @@ KC_INLINE inline void rotate_neighbours(const In* x, const Table* cos, const Tab
   for_each_vector(pairs, [=](int64_t i, auto table_lanes) KC_INLINE {
     const F32 c = load(cos + i, table_lanes), s = load(sin + i, table_lanes);
     // A vector of angles serves two vectors of features.
-    for_each_vector(2 * smaller(kLanes, pairs - i), [=](int64_t j, auto lanes) KC_INLINE {
+    write_row(out + 2 * i, 2 * smaller(kLanes, pairs - i), false, [=](int64_t j, auto lanes) KC_INLINE {
       const F32 v = load(x + 2 * i + j, lanes);
       const F32 cosines = j ? zip_high(c, c) : zip_low(c, c), sines = j ? zip_high(-s, s) : zip_low(-s, s);
-      store(out + 2 * i + j, mul_add(v, cosines, swap_pairs(v) * sines), lanes);
+      return mul_add(v, cosines, swap_pairs(v) * sines);
     });
   });
 }

@@ -6,6 +6,8 @@
 namespace kc {
 namespace {
 
+constexpr int64_t kLongestStagedRow = 1 << 18;  // elements: the most that a thread keeps between its passes
+
 // The address of each row of a non-empty view in turn, from row `first`.
 class RowCursor {
  public:
@@ -38,6 +40,9 @@ class RowCursor {
     }
     return row;
   }
+
+  // The row that next() will give; after the last, the first.
+  const char* upcoming() const { return data_; }
 
   // The coming run() rows are step() bytes apart.
   int64_t run() const { return axes_[0].size - axes_[0].index; }
@@ -98,6 +103,9 @@ class RowReader {
     return reinterpret_cast<const T*>(buffer_ + taken_++ * pitch_);
   }
 
+  // A row's worth of memory that is worth prefetching.
+  const T* upcoming() const { return reinterpret_cast<const T*>(buffer_ ? (const char*)buffer_ : cursor_.upcoming()); }
+
  private:
   __attribute__((noinline)) void refill() {
     taken_ = 0;
@@ -121,6 +129,21 @@ template <class T, class Body, class... Views>
 void with_row_type(Body body, const Views&... views) {
   if ((has_dense_rows<T>(views) && ...)) return body(T{});
   return body(float{});
+}
+
+// Makes a non-empty view contiguous.
+template <class Out>
+void copy_rows(const View& x, Out* out) {
+  const int64_t columns = width(x);
+  parallel_for(x.numel / columns, x.numel, [&](int64_t begin, int64_t end, Arena& scratch) {
+    RowReader<float> rows(x, begin, scratch);
+    for (int64_t row = begin; row < end; ++row) convert(rows.next(), out + row * columns, columns);
+  });
+}
+
+// Whether to stream the output of a kernel that reads or writes `tensors` tensors of this one's size.
+inline bool should_stream(const View& out, int tensors) {
+  return exceeds_caches(static_cast<double>(out.numel) * out.itemsize * tensors);
 }
 
 // A non-empty 1-D weight or bias, plus `offset`, as float32.

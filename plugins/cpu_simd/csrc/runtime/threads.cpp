@@ -65,6 +65,9 @@ void run_ranges(int64_t count, double work, RangeFunction function, const void* 
       const std::lock_guard guard(failure_lock);
       failure = std::current_exception();
     }
+#ifdef __x86_64__
+    __builtin_ia32_sfence();  // streamed stores are not ordered with the others
+#endif
   };
   [[maybe_unused]] const int threads = count > 1 ? thread_count() : 1;
   PyThreadState* state = PyEval_SaveThread();

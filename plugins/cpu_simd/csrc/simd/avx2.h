@@ -42,6 +42,33 @@ inline U16 narrow(U32 v) {
 inline F32 from_half(U16 v) { return _mm256_cvtph_ps(v); }
 inline U16 to_half(F32 v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
+// Faster forms of the defaults in defaults.h.
+inline F32 max_of(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+inline F32 min_of(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+inline float max_lanes(F32 v) {
+  __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+  half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+  return _mm_max_ss(half, _mm_movehdup_ps(half))[0];
+}
+inline void stream(void* target, F32 v) { _mm256_stream_ps(static_cast<float*>(target), v); }
+inline void stream(void* target, U16 v) { _mm_stream_si128(static_cast<__m128i*>(target), v); }
+
+inline F32 from_bfloat(U16 v) {
+  const U32 order = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff, 0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+  return (F32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(v), (__m256i)order);
+}
+
+// Rounds both vectors at once, in 16-bit lanes. The low half carries if it is above the tie, or at it under an odd
+// high half. Only a NaN can overflow: the signed addition stops one sign, and the unsigned maximum restores the other.
+inline F32 to_bfloats(F32 a, F32 b) {
+  const U32 order = {0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a, 0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a};
+  const __m256i x = _mm256_shuffle_epi8((__m256i)a, (__m256i)order);
+  const __m256i y = _mm256_shuffle_epi8((__m256i)b, (__m256i)order);
+  const __m256i low = _mm256_unpacklo_epi64(x, y), high = _mm256_unpackhi_epi64(x, y);
+  const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(low, _mm256_andnot_si256(high, _mm256_set1_epi16(1))), 15);
+  return (F32)_mm256_permute4x64_epi64(_mm256_max_epu16(_mm256_adds_epi16(high, carry), high), 0xd8);
+}
+
 constexpr int kRegisters = 16;
 
 #define KC_HAS_DOT

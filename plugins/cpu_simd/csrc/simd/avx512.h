@@ -45,6 +45,22 @@ inline U16 narrow(U32 v) { return _mm512_cvtepi32_epi16((__m512i)v); }
 inline F32 from_half(U16 v) { return _mm512_cvtph_ps(v); }
 inline U16 to_half(F32 v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
+// Faster forms of the defaults in defaults.h. avx2.h explains the rounding.
+inline F32 max_of(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+inline F32 min_of(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+inline float max_lanes(F32 v) { return _mm512_reduce_max_ps(v); }
+inline void stream(void* target, F32 v) { _mm512_stream_ps(static_cast<float*>(target), v); }
+inline void stream(void* target, U16 v) { _mm256_stream_si256(static_cast<__m256i*>(target), v); }
+
+inline F32 to_bfloats(F32 a, F32 b) {
+  const __m512i split = _mm512_set4_epi32(0x0f0e0b0a, 0x07060302, 0x0d0c0908, 0x05040100);
+  const __m512i order = _mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0);
+  const __m512i x = _mm512_shuffle_epi8((__m512i)a, split), y = _mm512_shuffle_epi8((__m512i)b, split);
+  const __m512i low = _mm512_unpacklo_epi64(x, y), high = _mm512_unpackhi_epi64(x, y);
+  const __m512i carry = _mm512_srli_epi16(_mm512_subs_epu16(low, _mm512_andnot_si512(high, _mm512_set1_epi16(1))), 15);
+  return (F32)_mm512_permutexvar_epi64(order, _mm512_max_epu16(_mm512_adds_epi16(high, carry), high));
+}
+
 template <class Vector>
 inline Vector read_first(const void* source, int bytes) {
   const uint64_t mask = (uint64_t{1} << bytes) - 1;

@@ -1,7 +1,15 @@
-// Elementary functions on vectors. Each keeps NaN, and has the right limits at both infinities.
+// Elementary functions on vectors. Unless it says otherwise, each keeps NaN and has the right limits at both infinities.
 #pragma once
 
 #include "simd/vector.h"
+
+// For a function whose loop is a long chain of dependent steps: GCC then interleaves the chains of an unrolled loop,
+// which on x86 it otherwise leaves to a scheduler that cannot see far enough.
+#ifdef __clang__
+#define KC_INTERLEAVED __attribute__((noinline))
+#else
+#define KC_INTERLEAVED __attribute__((noinline, flatten, optimize("schedule-insns", "sched-pressure")))
+#endif
 
 namespace kc {
 namespace {
@@ -18,38 +26,44 @@ KC_INLINE inline F32 polynomial(F32 x, float first, Rest... rest) {
     return mul_add(polynomial(x, rest...), x, splat(first));
 }
 
-// Relative error under 2e-7. Results below 3e-38 are zero, since subnormals are slow.
+// Adding it to a value leaves round(value) + 126 in the low bits. Shifted into the exponent, those are 2^(n - 1):
+// 2^n itself overflows for n = 128. For n = -126 they are zero.
+constexpr float kExponentRounder = 0x1.8p23f + 126;
+constexpr float kLog2e = 1.44269504f;
+
+// Relative error under 2e-7. Results below 2e-38 are zero, since subnormals are slow.
 KC_INLINE inline F32 exp(F32 x) {
-  constexpr float kLowest = -86.5f, kHighest = 89.f;
-  constexpr float kRounder = 0x1.8p23f + 126;  // adding it leaves round(value) + 126 in the low bits
-  // Comparisons let NaN through, where min and max instructions would drop it.
-  const auto underflows = x < kLowest;
-  x = underflows ? F32{} : x;
-  x = x > kHighest ? splat(kHighest) : x;
-  const F32 rounded = mul_add(x, splat(1.44269504f), splat(kRounder)), n = rounded - kRounder;
+  x = min_of(splat(89.f), max_of(splat(-87.3f), x));
+  const F32 rounded = mul_add(x, splat(kLog2e), splat(kExponentRounder)), n = rounded - kExponentRounder;
   // ln 2 is split so that the first product is exact.
   const F32 r = mul_add(n, splat(-1.42860682e-6f), mul_add(n, splat(-0x1.62e4p-1f), x));
-  // The series of 2 e^r, times 2^(n - 1): 2^n itself overflows for n = 128.
-  const F32 series = polynomial(r, 2.f, 2.f, 1.f, 2.f / 6, 2.f / 24, 2.f / 120, 2.f / 720, 2.f / 5040);
-  return underflows ? F32{} : series * (F32)((U32)rounded << 23);
+  const F32 twice = polynomial(r, 2.f, 2.f, 1.f, 2.f / 6, 2.f / 24, 2.f / 120, 2.f / 720, 2.f / 5040);
+  return twice * (F32)((U32)rounded << 23);
 }
 
-// Keeps its relative accuracy in the right tail, where 1 - erf(x) has none.
-KC_INLINE inline F32 erfc(F32 x) {
-  const F32 t = 1.f / mul_add(abs(x), splat(0.4f), splat(1.f));
-  // A least-squares fit to erfc(x) exp(x^2) / t for x in [0, 10].
-  const F32 fit = polynomial(t, 0.225637779f, 0.226379022f, 0.202370286f, 0.191413358f, 0.0846050531f,
-                             0.0806829482f, 0.0905574411f, -0.143586889f, 0.0419410691f);
-  const F32 tail = fit * t * exp(-x * x);
-  return x < 0.f ? 2.f - tail : tail;
+// 2^(n + r), from n + kExponentRounder and r in [-1/2, 1/2], by a minimax fit that is exact at r = 0.
+KC_INLINE inline F32 power_of_two(F32 rounded, F32 r) {
+  const F32 twice = polynomial(r, 2.f, 1.38629396f, 0.48044484f, 0.111014675f, 0.019343036f, 0.00265294851f);
+  return twice * (F32)((U32)rounded << 23);
 }
 
-// Near zero these two use their Taylor series, since the subtraction from 1 would cancel.
-KC_INLINE inline F32 erf(F32 x) {
-  const F32 series = polynomial(x * x, 1.f, -1.f / 3, 1.f / 10, -1.f / 42, 1.f / 216, -1.f / 1320, 1.f / 9360);
-  return abs(x) < 0.6f ? x * 1.12837917f * series : with_sign_of(x, 1.f - erfc(abs(x)));
+// exp for x up to 89, in two thirds of the steps. Its relative error is under 3e-7 + 6e-8 abs(x).
+KC_INLINE inline F32 quick_exp(F32 x) {
+  x = max_of(splat(-87.3f), x);
+  const F32 rounded = mul_add(x, splat(kLog2e), splat(kExponentRounder));
+  return power_of_two(rounded, mul_add(x, splat(kLog2e), kExponentRounder - rounded));
 }
 
+// The normal distribution's share below x, within 3e-7. This one does not keep NaN.
+KC_INLINE inline F32 normal_cdf(F32 x) {
+  // A minimax fit to the base-2 logarithm of the tail beyond |x|. At 12.25 it is -126, which gives zero.
+  const F32 power = polynomial(min_of(abs(x), splat(12.25f)), -1.f, -1.15111685f, -0.45908278f, -0.052926655f,
+                               0.00772397496f, -0.00064773263f, 1.77518347e-05f);
+  const F32 rounded = power + kExponentRounder, tail = power_of_two(rounded, power - (rounded - kExponentRounder));
+  return (I32)x < 0 ? tail : 1.f - tail;
+}
+
+// Near zero it uses its Taylor series, since the subtraction from 1 would cancel.
 KC_INLINE inline F32 tanh(F32 x) {
   const F32 series = polynomial(x * x, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835, -1382.f / 155925);
   return abs(x) < 0.4f ? x * series : with_sign_of(x, 1.f - 2.f / (exp(2.f * abs(x)) + 1.f));

@@ -107,6 +107,7 @@ constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 #undef _mm512_permute_ps
 #undef _mm512_permutex2var_ps
 #define _mm512_permutex2var_ps simde_mm512_permutex2var_ps  // its own macro splits an argument in braces
+#define _mm512_stream_ps(target, v) (*reinterpret_cast<__m512*>(target) = (v))
 #define _mm512_cvtph_ps gaps::from_half
 #define _mm512_cvtps_ph(v, rounding) gaps::to_half<rounding>(v)
 #define _mm512_cvtps_epi32 gaps::rounded

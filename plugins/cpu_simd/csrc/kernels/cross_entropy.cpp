@@ -1,0 +1,77 @@
+#include "kernels/exponentials.h"
+
+namespace kc {
+namespace {
+
+enum Reduction { kMean, kSum, kNone };
+constexpr int64_t kIgnored = -1;
+
+// A checked copy, since another thread could change the tensor once the GIL is released.
+const int64_t* read_targets(Call& call, const View& target, int64_t classes, int64_t ignore_index) {
+  int64_t* targets = take<int64_t>(call.scratch, target.numel);
+  for (int64_t row = 0; row < target.numel; ++row) {
+    const char* element = target.data + row * target.strides[0];
+    const int64_t value =
+        target.dtype == kI64 ? read_as<int64_t>(element) : static_cast<int64_t>(read_number(element, target.dtype));
+    if (value != ignore_index && (value < 0 || value >= classes))
+      call.fail("target must be a class from 0 to %lld, or ignore_index; got %lld", static_cast<long long>(classes - 1),
+                static_cast<long long>(value));
+    targets[row] = value == ignore_index ? kIgnored : value;
+  }
+  return targets;
+}
+
+template <class In>
+void row_losses(const View& logits, const int64_t* targets, double* losses) {
+  const int64_t rows = logits.shape[0], classes = logits.shape[1], segments = ceil_div(classes, kSegment);
+  const Sharing sharing(rows, classes);
+  parallel_for(rows, sharing.rows_work, [&](int64_t begin, int64_t end, Arena& scratch) {
+    RowReader<In> reader(logits, begin, scratch);
+    Mass* parts = take<Mass>(scratch, segments);
+    const auto mass_of = [&](const In* x) {
+      if (segments == 1) return exponentiate<false>(x, classes, reader.upcoming(), nullptr);
+      sharing.for_each_segment(classes, [&](int64_t i, int64_t first, int64_t count) {
+        parts[i] = exponentiate<false>(x + first, count, after_segment(x, first, classes, reader.upcoming()), nullptr);
+      });
+      return combined(parts, segments);
+    };
+    for (int64_t row = begin; row < end; ++row) {
+      const In* x = reader.next();
+      if (targets[row] == kIgnored) continue;
+      const Mass mass = mass_of(x);
+      const double chosen = read_number(reinterpret_cast<const char*>(x + targets[row]), dtype_of(In{}));
+      losses[row] = (mass.peak - chosen) + __builtin_log(mass.sum);
+    }
+  });
+}
+
+void cross_entropy(Call& call) {
+  const View logits = call.tensor("logits", kFloats), target = call.tensor("target", kIntegers);
+  const int64_t ignore_index = call.integer("ignore_index");
+  const int reduction = call.choice("reduction", {"mean", "sum", "none"});
+  call.require_rank(logits, 2, 2);
+  const int64_t rows = logits.shape[0];
+  call.require_shape(target, 1, &rows);
+  const int64_t* targets = read_targets(call, target, logits.shape[1], ignore_index);
+  float* out = reinterpret_cast<float*>(call.output(kF32, reduction == kNone, &rows).data);
+  double* losses = take<double>(call.scratch, rows);
+  if (logits.numel)
+    with_float_type(logits.dtype, [&](auto element) {
+      with_row_type<decltype(element)>([&](auto in) { row_losses<decltype(in)>(logits, targets, losses); }, logits);
+    });
+  // Added here, in order, so that the result does not depend on the number of threads.
+  double sum = 0, counted = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    const double loss = targets[row] == kIgnored ? 0 : losses[row];
+    if (reduction == kNone) out[row] = loss;
+    sum += loss;
+    counted += targets[row] != kIgnored;
+  }
+  if (reduction != kNone) *out = reduction == kMean ? sum / counted : sum;
+}
+
+}  // namespace
+
+KC_KERNEL("cross_entropy", "logits, target, *, ignore_index=-100, reduction='mean'", cross_entropy);
+
+}  // namespace kc
