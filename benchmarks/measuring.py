@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from timeit import timeit
 
 import torch
 
@@ -80,8 +81,12 @@ def measure(case: Case, *, rounds: int, with_compile: bool) -> Result:
         tolerance = max(PEER_TOLERANCE[case.dtype], route.tolerance, 0.05 * inputs.get("quantize_input", False))
         return Contestant(calling(function, prepared[route.prepare], cold=cold), partial(_near, expected, tolerance))
 
-    # A route that is slow, and far behind another, is timed only once: some take seconds.
-    once = {name: verify(name, peer(route, route.run, cold=False)) for name, route in case.routes.items()}
+    def first_time(name: str, contestant: Contestant) -> float:
+        seconds = verify(name, contestant)
+        return seconds if seconds > 1 else min(seconds, timeit(contestant.run, number=1))
+
+    # A route that is slow, and far behind another, stays out of the turns: some take seconds.
+    once = {name: first_time(name, peer(route, route.run, cold=False)) for name, route in case.routes.items()}
     close = [name for name, seconds in once.items() if seconds < max(0.05, 4 * min(once.values()))]
     contestants |= {name: peer(case.routes[name], case.routes[name].run, cold=case.cold) for name in close}
     moved = nbytes(inputs) + nbytes(expected)

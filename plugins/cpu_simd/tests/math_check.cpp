@@ -26,7 +26,14 @@ void report(const char* name, Function function, double (*exact)(double)) {
 
 int main() {
   report("exp", [](kc::F32 x) { return kc::exp(x); }, std::exp);
-  report("erf", [](kc::F32 x) { return kc::erf(x); }, std::erf);
   report("tanh", [](kc::F32 x) { return kc::tanh(x); }, std::tanh);
-  report("erfc", [](kc::F32 x) { return kc::erfc(x); }, std::erfc);
+  // These two as a share of the error that they allow themselves.
+  double quick = 0, normal = 0;
+  for (float x = -86; x < 88; x += 0.000731f) {
+    const double relative = kc::quick_exp(kc::splat(x))[0] / std::exp(double{x}) - 1;
+    const double absolute = kc::normal_cdf(kc::splat(x / 6))[0] - std::erfc(-double{x / 6} / std::sqrt(2.0)) / 2;
+    quick = std::isnan(relative) ? INFINITY : std::fmax(quick, std::fabs(relative) / (3e-7 + 6e-8 * std::fabs(x)));
+    normal = std::isnan(absolute) ? INFINITY : std::fmax(normal, std::fabs(absolute) / 3e-7);
+  }
+  std::printf("quick_exp %g\nnormal_cdf %g\n", quick, normal);
 }

@@ -8,7 +8,7 @@ import kernel_core as kc
 from kernel_core.testing import assert_conforms
 
 OPS = sorted({op for op, *_ in variants})
-TAKE_EVERY_LAYOUT = {"rms_norm", "add_rms_norm", "gated_activation", "rope"}
+TAKE_EVERY_LAYOUT = {"rms_norm", "add_rms_norm", "layer_norm", "softmax", "gated_activation", "rope", "cross_entropy"}
 
 
 def test_every_variant_that_this_cpu_runs_keeps_its_ops_contract():

@@ -14,6 +14,7 @@ def good_calls():
     return {
         "rms_norm": dict(x=x, weight=row, eps=1e-6, offset=0.0),
         "add_rms_norm": dict(x=x, residual=x, weight=row, eps=1e-6, offset=0.0),
+        "layer_norm": dict(x=x, weight=row, bias=row, eps=1e-5),
         "gated_activation": dict(gate=x, up=x, activation="silu"),
         "rope": dict(x=x, cos=table, sin=table, interleaved=False),
         "quantized_matmul": dict(a=int8, b=int8, a_scale=column, a_zero=column, b_scale=row, b_zero=row),
@@ -97,6 +98,37 @@ def test_no_reference_is_leaked(op, native):
     assert counts == (before, 2)
 
 
+def test_softmax_refuses_bad_arguments(native):
+    fn, x = native("softmax"), torch.ones(3, 8)
+    for dim in (2, -3, 2**62, 10**400, 1.0, None):
+        with pytest.raises((TypeError, ValueError), match=r"^softmax: dim "):
+            fn(x, dim)
+    for bad in (shrunk(x, 0), shrunk(x, 2 * x.nbytes - 1), x.long(), torch._neg_view(x)):
+        with pytest.raises((TypeError, ValueError), match=r"^softmax: x "):
+            fn(bad)
+
+
+def test_cross_entropy_refuses_targets_that_it_cannot_index_by(native):
+    fn, logits = native("cross_entropy"), torch.ones(2, 8)
+    for value in (8, -1, 2**62, -(2**63)):
+        with pytest.raises(ValueError, match=f"from 0 to 7, or ignore_index; got {value}$"):
+            fn(logits, torch.tensor([0, value]))
+    zeros = torch.zeros(2, dtype=torch.int64)
+    for args in [(logits[:, :0], zeros), (logits[0], zeros), (logits, zeros[:1]), (logits, zeros.float())]:
+        with pytest.raises((TypeError, ValueError), match=r"^cross_entropy: "):
+            fn(*args)
+    with pytest.raises(ValueError, match="target reaches beyond its storage"):
+        fn(logits, shrunk(zeros, 24))
+    assert fn(logits[:, :0], zeros, ignore_index=0, reduction="sum") == 0
+
+
+def test_outputs_follow_inference_mode(native):
+    x = torch.ones(3, 8)
+    with torch.inference_mode():
+        assert native("rms_norm")(x).is_inference()
+    assert not native("rms_norm")(x).is_inference()
+
+
 def test_outputs_are_ordinary_cpu_tensors_whatever_the_defaults(native):
     x = torch.ones(8, 3).T
     with torch.device("meta"):
@@ -142,12 +174,16 @@ def test_nothing_is_read_past_the_end_of_a_misaligned_or_aligned_tensor(run_pyth
                             row, table = at_guard(dtype, n), at_guard(dtype, n // 2)
                             a = at_guard(torch.int8, 17, n) if x.is_contiguous() else at_guard(torch.int8, n, 17).T
                             args = dict(rms_norm=(x, row), add_rms_norm=(x, x, row), gated_activation=(x, x),
+                                        layer_norm=(x, row, row), softmax=(x,),
+                                        cross_entropy=(x, torch.full((17,), n - 1)),
                                         rope=(x, table, table), quantized_matmul=(a, a.T)).get(op)
                             if args is None:
                                 continue
                             fn(*args)
                             if op == "rope":
                                 fn(*args, interleaved=True)
+                            if op == "softmax":
+                                fn(x, 0)
                             calls += 1
         print(calls)
     """

@@ -69,6 +69,34 @@ def test_add_rms_norm(native):
     for_any("add_rms_norm", native("add_rms_norm"), arguments)
 
 
+def test_layer_norm(native):
+    def arguments(draw):
+        kwargs = norm_arguments(draw)
+        del kwargs["offset"]
+        return dict(kwargs, bias=draw(tensors(kwargs["x"].shape[-1:]) | st.none()))
+
+    for_any("layer_norm", native("layer_norm"), arguments)
+
+
+def test_softmax(native):
+    def arguments(draw):
+        shape = draw(st.permutations((*draw(batches), draw(widths))))
+        return dict(x=draw(tensors(shape)), dim=draw(st.integers(-len(shape), len(shape) - 1)))
+
+    for_any("softmax", native("softmax"), arguments)
+
+
+def test_cross_entropy(native):
+    def arguments(draw):
+        rows, classes = draw(st.integers(0, 20)), 1 + draw(widths)
+        target = draw(tensors((rows,), draw(st.sampled_from([torch.uint8, torch.int16, torch.int32, torch.int64]))))
+        reduction = draw(st.sampled_from(["mean", "sum", "none"]))
+        kwargs = dict(logits=draw(tensors((rows, classes))), target=target % min(classes, 100), reduction=reduction)
+        return dict(kwargs, ignore_index=draw(st.sampled_from([-100, 0])))
+
+    for_any("cross_entropy", native("cross_entropy"), arguments)
+
+
 def test_gated_activation(native):
     def arguments(draw):
         shape = (*draw(batches), draw(widths))

@@ -1,5 +1,6 @@
 import os
 from math import inf, nan
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +28,64 @@ def test_half_precision_is_read_and_rounded_as_torch_does(native, dtype):
 @pytest.mark.parametrize(("scale", "eps"), [(1e30, 1e-6), (1e-30, 0.0), (1e-41, 0.0), (0.0, 0.0)])
 def test_norm_of_values_whose_squares_leave_float32(native, scale, eps):
     x = torch.linspace(-2, 3, 77)[None] * scale
-    assert_matches("rms_norm", native("rms_norm")(x, eps=eps), x, eps=eps)
+    for op in ("rms_norm", "layer_norm"):
+        assert_matches(op, native(op)(x, eps=eps), x, eps=eps)
+
+
+@pytest.mark.parametrize("mean", [0.9, 30, 1e4, 3e6])
+def test_layer_norm_loses_nothing_to_a_large_mean(native, mean):
+    """Stricter than the contract, which lets the error grow with the mean."""
+    x = torch.randn(3, 5001, generator=torch.Generator().manual_seed(0)) + mean
+    expected = torch.layer_norm(x.double(), [5001]).float()
+    torch.testing.assert_close(native("layer_norm")(x), expected, rtol=1e-6, atol=1e-6)
+    assert not native("layer_norm")(torch.full((2, 5001), mean + 0.1), eps=1e-12).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((5, 300_001), 1), ((5, 20_000), 1), ((9001, 45), 0), ((140_001, 5), 0), ((2, 67, 5), 1), ((3, 1100), 0)],
+    ids=str,
+)
+def test_softmax_keeps_special_values_to_their_own_rows(native, shape, dim, dtype):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    rows = x.movedim(dim, -1)
+    rows[..., 0, :] = -inf
+    rows[..., 1, -1] = nan
+    rows[..., 2, 1] = inf
+    rows[..., 3, : shape[dim] * 2 // 3] = -inf
+    for part in (x, x[3:]) if dim == x.ndim - 1 else (x,):  # threads share the segments of few rows
+        result = native("softmax")(part, dim)
+        assert_matches("softmax", result, part, dim)
+        assert not result[(part == -inf) & ~result.isnan()].any()
+
+
+def test_cross_entropy_of_infinite_logits_is_torchs(native):
+    logits = torch.tensor([[-inf, 0, 1], [-inf, -inf, -inf], [0, inf, 1], [inf, 0, 1], [-3e38, -3e38, -inf]])
+    target = torch.zeros(5, dtype=torch.int64)
+    expected = torch.nn.functional.cross_entropy(logits, target, reduction="none")
+    torch.testing.assert_close(native("cross_entropy")(logits, target, reduction="none"), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [128, 1030])
+def test_outputs_streamed_past_the_caches_have_the_same_values(native, dtype, width):
+    sizes = [int(path.read_text()[:-2]) << 10 for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")]
+    if not 0 < max(sizes, default=0) <= 64 << 20:
+        pytest.skip("the last cache is unknown, or too large to outgrow quickly")
+    x, row = torch.randn(16, width).to(dtype), torch.randn(width).to(dtype)
+    many, table = x.repeat(max(sizes) // x.nbytes, 1, 1), row[: width // 2]
+    for op, arguments in {
+        "rms_norm": lambda x: (x, row),
+        "add_rms_norm": lambda x: (x, x, row),
+        "layer_norm": lambda x: (x, row, row),
+        "softmax": lambda x: (x,),
+        "gated_activation": lambda x: (x, x),
+        "rope": lambda x: (x, table, table),
+    }.items():
+        large, small = native(op)(*arguments(many)), native(op)(*arguments(x))
+        for got, wanted in zip(large, small, strict=True) if isinstance(large, tuple) else [(large, small)]:
+            assert torch.equal(got, wanted.expand_as(got)), op
 
 
 def test_norm_of_a_very_long_row_does_not_drift(native):
@@ -73,6 +131,8 @@ def test_inputs_that_span_more_than_2_to_the_31_elements(native):
     for view in (x, x.T):
         table = torch.rand(view.shape[-1] // 2)
         assert_matches("rms_norm", native("rms_norm")(view), view.contiguous())
+        assert_matches("layer_norm", native("layer_norm")(view), view.contiguous())
+        assert_matches("softmax", native("softmax")(view, 0), view.contiguous(), 0)
         assert_matches("add_rms_norm", native("add_rms_norm")(view, view), view.contiguous(), view.contiguous())
         assert_matches("gated_activation", native("gated_activation")(view, view), view.clone(), view.clone())
         assert_matches("rope", native("rope")(view, table, table), view.contiguous(), table, table)
