@@ -1,4 +1,4 @@
-// Elementary functions on vectors. Unless it says otherwise, each keeps NaN and has the right limits at both infinities.
+// Elementary functions on vectors. Unless noted, each keeps NaN and has the right limits at both infinities.
 #pragma once
 
 #include "simd/vector.h"
