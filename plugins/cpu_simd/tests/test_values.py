@@ -22,6 +22,7 @@ def test_half_precision_is_read_and_rounded_as_torch_does(native, dtype):
     full_nan = torch.tensor([-1, 2**31 - 1], dtype=torch.int32).view(torch.float32)
     edges = torch.tensor([65519.9, 65520, 1e5, 3.4e38])
     wide = torch.cat([ties, ties.nextafter(torch.tensor(inf)), ties.nextafter(torch.tensor(-inf)), full_nan, edges])
+    wide = torch.cat([full_nan, edges, wide])  # whole vectors and tails are rounded by different code
     assert_same(add(torch.zeros(len(wide), dtype=dtype), wide)[1], wide.to(dtype))
 
 
