@@ -3,27 +3,46 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := . plugins/cpu_ref plugins/cpu_simd plugins/triton_kernels plugins/cuda plugins/rocm
-NATIVE := kernel_core/_calling/_key.c $(shell find plugins/cpu_simd -name build -prune -o \( -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt \) -print)
+NATIVE := kernel_core/_calling/_key.c $(wildcard plugins/cpu_simd/*.cmake plugins/cpu_simd/CMakeLists.txt) $(shell find plugins/cpu_simd/csrc -type f)
+# Spinning OpenMP threads would starve the other workers.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint test-emulated test-release dist bench bench-models clean
 
 demo: $(VENV)/.packages
 	$(BIN)/python examples/demo.py
 
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) --dist worksteal -m "not emulated and not release"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Other CPUs under qemu, sanitizers, Triton's interpreter and its compilers. docs/cpu_simd.md names the tools.
+test-emulated: $(VENV)/.dev
+	$(PYTEST) --dist loadgroup -m emulated
+
+# Wheels, source archives, a git URL and the README's lines, each installed in a clean environment.
+test-release: $(VENV)/.dev
+	$(PYTEST) --dist loadgroup -m release
+
+dist: $(VENV)/.dev
+	for package in $(PACKAGES); do $(BIN)/python -m build --outdir dist $$package || exit; done
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.profiles
+	$(BIN)/python -m benchmarks.conformance
+
+bench-models: $(VENV)/.llama
+	$(BIN)/python -m benchmarks.models
 
 clean:
-	rm -rf $(VENV) build plugins/*/build
+	rm -rf $(VENV) build dist plugins/*/build
 
 $(VENV)/.demo: requirements-demo.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -37,6 +56,11 @@ $(VENV)/.packages: $(VENV)/.demo $(addsuffix /pyproject.toml,$(PACKAGES)) $(NATI
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.packages
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	touch $@
+
+# From source, for this CPU's own instructions. It takes ten minutes or more.
+$(VENV)/.llama: $(VENV)/.dev
+	CMAKE_ARGS="-DGGML_NATIVE=ON" $(BIN)/python -m pip install -q --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf
 	touch $@
 
 include gpu.mk

@@ -28,8 +28,7 @@ from ._quantized import QuantizedWeight, quantize
 from ._selection.explanation import Candidate, Explanation
 from ._selection.settings import configure, use
 from ._specs import Device, QuantizedSpec, TensorSpec
-
-__version__ = "0.1.0"
+from ._version import __version__ as __version__
 
 __all__ = [
     "PLUGIN_API_VERSION", "ArgumentError", "Backend", "BackendError", "BackendInfo", "Call", "Candidate", "Device",

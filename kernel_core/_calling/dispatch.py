@@ -98,7 +98,7 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashab
         if sizeless is not None and (form := form_of(prepared, args, within)):
             _cache.store(forms, sizeless, form)
     choice = select(request)
-    registered = choice.chosen and choice.chosen.registered
+    registered = choice.chosen.registered if choice.chosen else None
     if registered is None:
         raise no_kernel_error(choice)
     if choice.fallback:

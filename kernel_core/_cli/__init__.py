@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
-from .. import __version__
 from .._errors import FallbackWarning, KernelCoreError, PluginWarning, did_you_mean
+from .._version import __version__
 from . import backends, bench, check, explain, new_plugin, ops, terminal
 
 COMMANDS: dict[str, ModuleType] = {

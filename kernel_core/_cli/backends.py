@@ -12,9 +12,9 @@ import importlib_metadata
 import torch
 from rich.text import Text
 
-from .. import __version__
 from .._calling.queries import BackendInfo, backends
 from .._selection.devices import cpu
+from .._version import __version__
 from . import terminal
 
 HELP = "list the backends, with the versions, hardware and settings that a bug report needs"

@@ -10,6 +10,7 @@ from ..._errors import ArgumentError
 from ..._files import write_atomically
 from ..._plugins.records import REFERENCE, canonical
 from ..._plugins.registry import plugins
+from ..._version import __version__
 from .ranges import as_texts
 from .reading import FORMAT, MAX_BYTES, VERSION
 from .records import Pin, Section
@@ -17,8 +18,6 @@ from .records import Pin, Section
 
 def write_profile(path: str, sections: Iterable[Section], more_backends: Iterable[str] = ()) -> None:
     """The backends of the pinned kernels are recorded, and always `cpu_ref`, the last resort of unlisted calls."""
-    from ... import __version__
-
     sections = sorted(sections, key=lambda each: (each.device_type, each.hardware))
     names = {kernel.partition("/")[0] for each in sections for pin in each.pins for kernel in pin.kernels}
     names |= {*map(canonical, more_backends), *({"cpu_ref"} & plugins().keys())}
