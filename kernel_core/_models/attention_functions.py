@@ -60,7 +60,7 @@ class Eager:
 
     def __call__(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **options: Any) -> Any:
         # Only this function gives attention weights, so it runs whenever someone may want them.
-        recording = _active_collector.get()
+        recording = _active_collector.get()  # type: ignore[no-untyped-call]
         wanted = recording is None or any("attentions" in name for name in recording)
         if not wanted and not options.get("output_attentions") and not has_foreign_hooks(hook_tables(module)):
             out = self.attend(q, k, v, *args, **options)

@@ -1,6 +1,5 @@
 """`kernelize` and `restore`."""
 
-import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Literal, TypeVar
@@ -14,7 +13,7 @@ from .packed import PackedWeight
 from .probes import isolated
 from .replacement import Replacement, is_patched, replacements_on
 from .reports import RECORD, Record, checked_model
-from .survey import survey
+from .survey import holds_pretrained, survey, transformers_problem
 
 _M = TypeVar("_M", bound=nn.Module)
 Skip = str | type[nn.Module] | nn.Module
@@ -48,6 +47,8 @@ def kernelize(
             f"kernelize: the model is already quantized to {earlier.quantize}, so it cannot become {quantize}. "
             "Load the float model again."
         )
+    if quantize and holds_pretrained(model) and (problem := transformers_problem()):
+        raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
     layer = layer_of("kernelize", kernels=kernel_registry)
     registry = Use(layer) if layer.kernels else earlier.registry
     paths = dict(model.named_modules(remove_duplicate=False))
@@ -71,7 +72,7 @@ def kernelize(
     reasons = tuple((names[module], subject, reason) for (module, subject), reason in left.items())
     record = Record(reasons, tuple(spared), earlier.quantize or (quantize if chosen else None), registry)
     checkpoints = None
-    if chosen and "transformers" in sys.modules:
+    if chosen and holds_pretrained(model):
         from .checkpoints import declaring
 
         checkpoints = declaring(model, chosen, record.quantize, spared)

@@ -23,7 +23,7 @@ class Linear(Replacement):
 
     def features(self) -> tuple[int, int]:
         """(inputs, outputs)"""
-        rows, columns = self.module.weight.shape  # type: ignore[misc]
+        rows, columns = self.module.weight.shape
         return (rows, columns) if self.transposed else (columns, rows)  # type: ignore[return-value]
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:

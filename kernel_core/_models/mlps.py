@@ -53,7 +53,7 @@ class GatedMLP(Replacement):
                 return False
             if isinstance(part, nn.Module):
                 listened_to = any(len(table) for table in (*hook_tables(part), *GLOBAL_HOOK_TABLES))
-                if listened_to or is_patched(part) or (part.training and getattr(part, "p", 0)):
+                if listened_to or is_patched(part) or (part.training and vars(part).get("p")):
                     return False
         return True
 
@@ -71,7 +71,7 @@ class GatedMLP(Replacement):
         down = getattr(module, form.down)
         inner = ops.gated_activation(gate, up, form.activation)
         # A half-precision T5 keeps its last projection in float32.
-        weight = getattr(down, "weight", None)
+        weight: Any = getattr(down, "weight", None)
         if type(weight) in ORDINARY_TYPES and weight.is_floating_point() and weight.itemsize > inner.itemsize:
             inner = inner.to(weight.dtype)
         return down(inner)

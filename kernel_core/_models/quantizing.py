@@ -38,7 +38,8 @@ def targets(
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             holders[id(parameter)].append((path, name, module))
     vocabulary = _vocabulary_layers(model)
-    chosen, kept = [], {}
+    chosen: list[Target] = []
+    kept: dict[nn.Module, str] = {}
     for group in holders.values():
         layers = [module for _, name, module in group if name == "weight" and module not in skipped]
         linears = [each for module in layers if isinstance(each := found.get(module), Linear)]

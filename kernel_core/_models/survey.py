@@ -47,11 +47,26 @@ def survey(model: nn.Module, skipped: Collection[nn.Module], *, routes: bool = T
             result.found[module] = verdict(module)
         elif reason := _unrecognised(module):
             result.left[module, ""] = reason
-    if routes and "transformers" in sys.modules:
-        from .route.recognition import find_routes
+    if routes and holds_pretrained(model):
+        if problem := transformers_problem():
+            result.left[model, "fast route"] = problem
+        else:
+            from .route.recognition import find_routes
 
-        find_routes(model, result, skipped)
+            find_routes(model, result, skipped)
     return result
+
+
+def holds_pretrained(model: nn.Module) -> bool:
+    """Whether any part is one of Transformers' models. Asking imports nothing."""
+    loaded = sys.modules.get("transformers.modeling_utils")
+    return loaded is not None and any(isinstance(each, loaded.PreTrainedModel) for each in model.modules())
+
+
+def transformers_problem() -> str | None:
+    version = sys.modules["transformers"].__version__
+    major, minor = (int(each) for each in version.split(".")[:2])
+    return None if major == 5 and minor >= 27 else f"it needs Transformers 5, from 5.27 on, and this is {version}"
 
 
 def _children_first(module: nn.Module, records: bool, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, bool]]:

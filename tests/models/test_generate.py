@@ -150,3 +150,28 @@ def test_hooks_on_the_model_see_every_token(build, ids):
 def test_a_misspelt_option_gets_transformers_own_error(build, ids):
     with pytest.raises(ValueError, match="max_new_token"):
         kc.kernelize(build()).generate(ids, max_new_token=3)
+
+
+def test_layers_that_share_a_dispatch_still_get_only_kernels_that_accept_their_call(build, ids, add_backend):
+    seen = []
+
+    def kernel(name, **limits):
+        def run(**arguments):
+            seen.append((name, arguments["keys"].shape[2], isinstance(arguments["q_weight"], kc.QuantizedWeight)))
+            return kc.ops.attention_block(**arguments, backend="cpu_ref")
+
+        return kc.Kernel("attention_block", run, name=name, **limits)
+
+    def even_and_dense(call):
+        return call["keys"].shape[2] % 2 == 0 and isinstance(call["q_weight"], kc.TensorSpec)
+
+    add_backend("acme", kernel("even", accepts=even_and_dense, priority=1), kernel("any"))
+    model = kc.kernelize(build(num_hidden_layers=4), quantize="int8", skip=["0.self_attn.q_proj", "2.self_attn.q_proj"])
+    model.generate(ids, max_new_tokens=5, min_new_tokens=5)
+    lengths = [(length, packed) for length in range(8, 13) for packed in (False, True, False, True)]
+    assert seen == [("any" if length % 2 or packed else "even", length, packed) for length, packed in lengths]
+
+
+def test_a_trace_counts_every_layer_of_every_token(build, ids, blocks, traced):
+    calls = traced(kc.kernelize(build()).generate, ids, max_new_tokens=4, min_new_tokens=4)[1]
+    assert calls["attention_block"] == calls["mlp_block"] == 8

@@ -108,7 +108,7 @@ def store_for(cache: object, windows: Sequence[int | None]) -> Store | None:
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         return None
     if not cache.layers and cache.layer_class_to_replicate is DynamicLayer:
-        cache.layers.extend(DynamicLayer() for _ in windows)
+        cache.layers.extend(DynamicLayer() for _ in windows)  # type: ignore[no-untyped-call]
     store = _stores.get(cache)
     if store is None or store.layers != cache.layers:
         if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):

@@ -16,6 +16,7 @@ from ..replacement import Mismatch, Replacement, is_patched
 from .blocks import best_way
 from .cache import Store, release, store_for
 from .layers import Arguments, Parts, Watch, arguments_of, inventory, settings_of
+from .repeats import Repeats
 
 INPUTS = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
 _RECORDED = ("output_attentions", "output_hidden_states")
@@ -173,6 +174,7 @@ class Route(Replacement):
         padding: Tensor | None,
         store: Store | None,
         position_ids: Tensor | None,
+        repeats: Repeats | None = None,
     ) -> Tensor | None:
         """Embeddings to last hidden states, once `available` has said yes. None if the cache does not suit `x`.
 
@@ -182,13 +184,16 @@ class Route(Replacement):
         assert binding is not None
         if x.dtype != binding.layers[0].head[0].dtype:
             return None
+        slots: Sequence[Tensor] | None
         if store is None:
             slots = x.new_empty((2, x.shape[0], self.heads, x.shape[1], self.dim)).unbind() * len(binding.layers)
         elif (slots := store.reserve(x, self.heads, self.dim)) is None:
             return None
         ways = self._ways(binding, x, padding)
         mask = padding
-        for (head, tail, mlp, kind, opaque), keys, values in zip(binding.layers, slots[::2], slots[1::2], strict=True):
+        call = repeats.call if repeats is not None and repeats.begin() else _dispatch
+        for index, (head, tail, mlp, kind, opaque) in enumerate(binding.layers):
+            keys, values = slots[2 * index], slots[2 * index + 1]
             if padding is not None:  # a sliding cache has dropped the oldest positions
                 mask = padding if keys.shape[2] == padding.shape[3] else padding[..., -keys.shape[2] :]
             if opaque is not None:
@@ -198,7 +203,8 @@ class Route(Replacement):
                 attending = best_way("attention_block", (x, *head, cos, sin, keys, values, mask, *tail))
                 ways[kind] = attending, best_way("mlp_block", (x, *mlp))
             attend, feed = ways[kind]
-            x = feed(attend(x, *head, cos, sin, keys, values, mask, *tail), *mlp)
+            x = call(2 * index, attend, (x, *head, cos, sin, keys, values, mask, *tail))
+            x = call(2 * index + 1, feed, (x, *mlp))
         if store is not None:
             store.commit(x.shape[1])
         hidden: Tensor = getattr(self.module, self.names.norm)(x)
@@ -211,6 +217,10 @@ class Route(Replacement):
             ways = {}
             _cache.store(binding.ways, key, (_cache.tables, ways))
         return ways
+
+
+def _dispatch(place: int, way: _Way, arguments: tuple[Any, ...]) -> Tensor:
+    return way(*arguments)
 
 
 def _plain(value: object, rank: int) -> bool:

@@ -13,16 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin
-from transformers.generation import (
-    EosTokenCriteria,
-    GenerateDecoderOnlyOutput,
-    GenerationMode,
+from transformers.generation.configuration_utils import GenerationMode
+from transformers.generation.logits_process import (
     LogitsProcessorList,
-    MaxLengthCriteria,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
-    StoppingCriteriaList,
 )
+from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..._torch import GLOBAL_HOOK_TABLES, hook_tables
 from ..probes import agree
@@ -112,12 +110,19 @@ class Generate(Replacement):
 
         outputs = model._prefill(input_ids, config, model_kwargs)
         logits = outputs.logits
-        stepper = Stepper(model, route, self.head, model._update_model_kwargs_for_generation(outputs, model_kwargs))
+        model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs)
         del outputs
         process, stop = _processing(logits_processor), _stopping(stopping_criteria)
         # Code of the user's runs between tokens, and may add a hook or swap a weight.
         callbacks = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
         watchful = any(not _leaves_the_model_alone(each) for each in callbacks)
+        # So do hooks on the modules that the route still calls.
+        called = [
+            getattr(model, self.head),
+            *(getattr(route.module, name) for name in (route.names.embedding, route.names.norm)),
+        ]
+        watchful = watchful or any(any(hook_tables(each)) or is_patched(each) for each in called)
+        stepper = Stepper(model, route, self.head, model_kwargs, undisturbed=not watchful)
         pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         raw_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
@@ -143,7 +148,7 @@ class Generate(Replacement):
         if streamer is not None:
             streamer.end()
         if config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(input_ids, scores=scores, logits=raw_logits, cache=stepper.cache)
+            return GenerateDecoderOnlyOutput(input_ids, scores=scores, logits=raw_logits, cache=stepper.cache)  # type: ignore[arg-type]
         return input_ids
 
 
@@ -227,11 +232,11 @@ def _stopping(criteria: StoppingCriteriaList) -> Callable[[Tensor, list[int], An
 def check_loop(candidate: Generate) -> None:
     """Raises `Mismatch` unless the loop gives what Transformers' gives on this stand-in."""
     model: Any = candidate.module
-    fields = vars(GenerationConfig())
+    fields = vars(GenerationConfig())  # type: ignore[no-untyped-call]
     read = inspect.unwrap(GenerationMixin._sample).__code__.co_names
     if unknown := {name for name in read if name in fields} - _OPTIONS - {"max_length", "use_cache"}:
         raise Mismatch(f"this version of Transformers has options that our loop lacks: {', '.join(sorted(unknown))}")
-    model.generation_config = GenerationConfig(
+    model.generation_config = GenerationConfig(  # type: ignore[no-untyped-call]
         max_new_tokens=3, pad_token_id=0, return_dict_in_generate=True, output_logits=True
     )
     if not candidate._knows({}):

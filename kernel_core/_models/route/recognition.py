@@ -75,7 +75,7 @@ def _guess(decoder: Any, found: Found, skipped: Collection[nn.Module]) -> Route:
         raise Mismatch(f"it uses the attention implementation {name!r}")
     if any(is_patched(module) for module in decoder.modules()):
         raise Mismatch("something else has replaced a module's forward")
-    kept = DynamicCache(config=decoder.config).layers
+    kept: list[Any] = DynamicCache(config=decoder.config).layers
     layers, window = children[names.layers], vars(decoder.config).get("sliding_window")
     if len(kept) != len(layers) or not all(
         type(each) is DynamicLayer or (type(each) is DynamicSlidingWindowLayer and each.sliding_window == window > 1)
@@ -136,7 +136,7 @@ def _verified_double(route: Route) -> Route:
     for parts in route.parts:
         # Large values expose a clamp; the output projection takes them back to the size of the residual.
         for index, (layer, gain) in enumerate(zip(parts.projections, (1.0, 1.0, 100.0, 0.003), strict=True)):
-            outputs, inputs = layer.weight.shape  # type: ignore[misc]
+            outputs, inputs = layer.weight.shape
             sizes = (inputs, WIDTH) if index == 3 else (WIDTH, outputs)
             substitutes[layer] = random_linear(*sizes, bias=layer.bias is not None, gain=gain)  # type: ignore[arg-type]
         for name, gain in ((parts.mlp.form.gate, 1.0), (parts.mlp.form.up, 1.0), (parts.mlp.form.down, 0.3)):
@@ -182,7 +182,7 @@ def _try(route: Route) -> None:
     ids = torch.arange(14).view(2, 7) * 3
     mask = torch.tensor([[1] * 7, [0] * 2 + [1] * 5])
     positions = torch.tensor([[0, 1, 2, 3, 4, 40_000, 300_000], [0, 0, 0, 1, 2, 3, 4]])
-    caches = [DynamicCache(config=route.module.config) for _ in range(2)]  # type: ignore[arg-type]
+    caches: list[Any] = [DynamicCache(config=route.module.config) for _ in range(2)]  # type: ignore[arg-type]
     calls: list[dict[str, Any]] = [
         dict(input_ids=ids[:, :5], attention_mask=mask[:, :5]),
         dict(input_ids=ids[:, 5:], attention_mask=mask, position_ids=positions[:, 5:]),

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..._torch import hook_tables
 from ..packed import PackedWeight
 from .forward import Route, padding_of
+from .repeats import Repeats
 
 _AHEAD = 64  # positions whose rotary tables and mask are made at once
 # Their angles depend on the position alone. The others change with the length of the sequence.
@@ -15,13 +16,18 @@ _STEADY_ROTATIONS = ("default", "linear", "llama3", "yarn")
 
 
 class Stepper:
-    """Continues a prompt. `inputs` are generate's model inputs, already extended for the first new token."""
+    """Continues a prompt. `inputs` are generate's model inputs, already extended for the first new token.
 
-    def __init__(self, model: Any, route: Route, head: str, inputs: dict[str, Any]) -> None:
+    `undisturbed` promises that no code of the user's runs between tokens.
+    """
+
+    def __init__(self, model: Any, route: Route, head: str, inputs: dict[str, Any], *, undisturbed: bool) -> None:
         self.model, self.route, self.head = model, route, head
-        self.cache, self.mask = inputs.get("cache"), inputs.get("attention_mask")
+        self.cache: Any = inputs.get("cache")
+        self.mask: Any = inputs.get("attention_mask")
         self.first = inputs["position_ids"][..., -1:]
         self.taken = 0
+        self.repeats = Repeats() if undisturbed else None
         steady = getattr(getattr(route.module, route.names.rotary), "rope_type", None) in _STEADY_ROTATIONS
         self.ahead = _AHEAD if steady else 1
         self.ready: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -59,7 +65,7 @@ class Stepper:
                 self.padding = padding_of(nn.functional.pad(self.mask, (0, self.taken + self.ahead), value=1), x)
         cos, sin, position = self.ready.pop()
         padding = None if self.padding is None else self.padding.narrow(3, 0, self.mask.shape[1] + self.taken)
-        hidden = route.advance(x, (cos, sin), padding, store, position)
+        hidden = route.advance(x, (cos, sin), padding, store, position, self.repeats)
         return None if hidden is None else getattr(self.model, self.head)(hidden)
 
 
