@@ -15,6 +15,7 @@ _COMMON = Tuning(
     shared_memory=99 * 1024,
     most_programs=2**31 - 1,
     row_warps=16,
+    registers=65_536,
     attention={
         64: Tile(128, 64, warps=8, stages=3),
         128: Tile(128, 32, warps=8, stages=3),

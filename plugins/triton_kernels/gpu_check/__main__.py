@@ -34,7 +34,7 @@ def _options() -> argparse.Namespace:
 
 
 def _card(index: int) -> tuple[Place, dict[str, str], int]:
-    """Where to run, its description, and how many processes it has memory for."""
+    """Where to run, its description, and its free memory."""
     name = "rocm" if torch.version.hip else "cuda"
     backend = next(each for each in kc.backends() if each.name == name)
     if not backend.available:
@@ -44,11 +44,10 @@ def _card(index: int) -> tuple[Place, dict[str, str], int]:
     device = kc.explain("softmax", kc.TensorSpec((1,), device=f"cuda:{index}")).call.device
     machine = {"card": torch.cuda.get_device_name(index), "architecture": str(device.arch), "backend": name}
     machine["runtime"] = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    return Place(name, f"cuda:{index}"), machine, int(torch.cuda.mem_get_info(index)[0] // _BYTES_FOR_A_JOB)
+    return Place(name, f"cuda:{index}"), machine, torch.cuda.mem_get_info(index)[0]
 
 
-def _workloads(ops: list[str], *, small: bool) -> dict[tuple[str, str], models.Workload]:
-    model, tokens = (_TINY, 20) if small else (models.LLAMA_2, 8192)  # 64 MB for the smallest tensor
+def _workloads(ops: list[str], model: models.Model, tokens: int) -> dict[tuple[str, str], models.Workload]:
     steps = {"prefill": (tokens, tokens), "decode": (1, tokens // 2), "training": (tokens // 2, tokens // 2)}
     return {
         (phase, each.label): each
@@ -62,13 +61,17 @@ def main() -> int:
     options, started = _options(), time.monotonic()
     ops, seconds, jobs = list(dict.fromkeys(options.ops or OPS)), 60 * options.minutes, len(os.sched_getaffinity(0))
     if options.interpret:
-        place, shards = Place(options.interpret), [Shard(op, DTYPES[:1], quick=True) for op in ops]
+        place, backend = Place(options.interpret), cards.backend_of(options.interpret)
+        model, tokens, depths, dtypes = _TINY, 20, [True], list(DTYPES[:1])
         machine = {"card": f"no card (Triton's interpreter, configured for {options.interpret})"}
         machine["times"] = "the interpreter's, on tiny sizes: they say nothing of any GPU"
     else:
-        place, machine, room = _card(options.device)
-        shards = [Shard(op, (dtype,), quick) for quick in (True, False) for op in ops for dtype in DTYPES]
-        jobs = max(1, min(jobs, room))
+        place, machine, free = _card(options.device)
+        backend, jobs = place.name, max(1, min(jobs, int(free // _BYTES_FOR_A_JOB)))
+        # 8,192 tokens make every tensor larger than an H100's cache.
+        model, tokens, depths, dtypes = models.LLAMA_2, 8192 if free > 16e9 else 2048, [True, False], list(DTYPES)
+    kernels = [(op, name) for op in ops for name in cards.kernel_names(backend, op)]
+    shards = [Shard(op, (dtype,), quick, name) for quick in depths for op, name in kernels for dtype in dtypes]
     place.prepare()
     try:
         import triton
@@ -76,7 +79,7 @@ def main() -> int:
         sys.exit(f"make gpu: Triton cannot be imported ({error}); install the version that your torch requires.")
     versions = f"kernel-core {kc.__version__}, torch {torch.__version__}, Triton {triton.__version__}"
     machine |= {"software": f"{versions}, Python {platform.python_version()}", "date": time.strftime("%Y-%m-%d")}
-    workloads = _workloads(ops, small=bool(options.interpret))
+    workloads = _workloads(ops, model, tokens)
     findings = Findings(machine, shards, timings=dict.fromkeys(workloads))
 
     def save(step: str) -> None:
@@ -87,7 +90,7 @@ def main() -> int:
     def told(shard: Shard, outcome: Outcome) -> None:
         findings.outcomes[shard] = outcome
         verdict = "passed" if not isinstance(outcome, str) and outcome.ok else "FAILED"
-        save(f"{shard.op}, {shard.dtypes[0]}, {'quick' if shard.quick else 'all'} cases: {verdict}")
+        save(f"{shard.op}, {shard.kernel}, {shard.dtypes[0]}, {'quick' if shard.quick else 'all'} cases: {verdict}")
 
     options.report.parent.mkdir(parents=True, exist_ok=True)
     save(f"checking {machine['card']} with {jobs} processes")

@@ -33,6 +33,11 @@ def target_for(arch: str) -> Target:
     return target
 
 
+def kernel_names(backend: str, op: str) -> list[str]:
+    plugin = importlib.import_module(f"kernel_core_{backend}")
+    return [each.name for each in plugin.kernel_for_op(SimpleNamespace(name=op))]
+
+
 def _with_a_gpus_nan(kernel: kc.Kernel) -> kc.Kernel:
     """Torch's fused CPU attention turns a short row of NaN into zeros, so its plain one stands in for the GPU's."""
     return replace(kernel, fn=sdpa_kernel(SDPBackend.MATH)(kernel.fn)) if kernel.name == "sdpa" else kernel

@@ -29,6 +29,7 @@ class Shard:
     op: str
     dtypes: tuple[torch.dtype, ...]
     quick: bool
+    kernel: str = ""  # or all of the op's
 
 
 @dataclass(frozen=True)
@@ -87,4 +88,5 @@ def _work(place: Place, shard: Shard, channel: Connection) -> None:
     place.prepare()
     # On a GPU this process is the isolation. On the CPU the suite forks again, and adds guard pages.
     options: dict[str, Any] = dict(device=place.device, isolate=place.device is None, timeout=None)
-    channel.send(check(place.name, ops=shard.op, dtypes=shard.dtypes, quick=shard.quick, **options))
+    name = f"{place.name}/{shard.kernel}" if shard.kernel else place.name
+    channel.send(check(name, ops=shard.op, dtypes=shard.dtypes, quick=shard.quick, **options))

@@ -45,17 +45,17 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _conformance(findings: Findings) -> str:
     # Quick shards come first, and give way to the full ones that have ended.
-    furthest: dict[tuple[str, str], Shard] = {}
+    furthest: dict[tuple[str, str, str], Shard] = {}
     for shard in findings.planned:
-        if shard in findings.outcomes or (shard.op, _dtypes(shard)) not in furthest:
-            furthest[shard.op, _dtypes(shard)] = shard
+        if shard in findings.outcomes or (shard.op, shard.kernel, _dtypes(shard)) not in furthest:
+            furthest[shard.op, shard.kernel, _dtypes(shard)] = shard
     rows = []
-    for (op, dtypes), shard in sorted(furthest.items()):
+    for (op, kernel, dtypes), shard in sorted(furthest.items()):
         outcome, cases = findings.outcomes.get(shard, "no time was left"), "quick" if shard.quick else "all"
         if isinstance(outcome, str):
-            rows.append([op, "", dtypes, cases, outcome])
+            rows.append([op, kernel, dtypes, cases, outcome])
         else:
-            rows += [[op, each.kernel, dtypes, cases, f"{each.status}: {each.summary}"] for each in outcome.results]
+            rows += [[op, kernel, dtypes, cases, f"{each.status}: {each.summary}"] for each in outcome.results]
     return _table(["op", "kernel", "dtype", "cases", "result"], rows)
 
 

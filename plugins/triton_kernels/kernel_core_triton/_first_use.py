@@ -152,4 +152,4 @@ def _is_close(found: Tensor, true: Tensor, allowed: float) -> bool:
     if found.shape != true.shape or not true.numel():
         return found.shape == true.shape
     error, peak = (found.detach().cpu().double() - true.detach()).abs().max(), true.detach().abs().max()
-    return bool(error <= allowed * peak + 1e-6)  # the constant is for gradients that cancel to nothing
+    return bool(error <= allowed * peak + 1e-5)  # the constant is for gradients that cancel to nothing

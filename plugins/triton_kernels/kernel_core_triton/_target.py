@@ -30,6 +30,7 @@ class Tuning:
     shared_memory: int  # bytes that one program may use
     most_programs: int  # in one launch
     row_warps: int  # the most that share a row
+    registers: int | None = None  # in a processor, if the compiler takes a limit on them
     # By head size.
     attention: Tiles
     masked_attention: Tiles
@@ -40,6 +41,10 @@ class Tuning:
     mixed_matmul: Tiles  # 16-bit floats by int8
     quantized_linear: Tiles
     float32_matmul: Tiles  # float32 has no matrix unit of full precision
+
+    def planning_for(self, resident_warps: int) -> dict[str, int]:
+        """Options for a kernel that needs only so many warps in a processor. ptxas may else spill to fit in more."""
+        return {"maxnreg": min(255, self.registers // (resident_warps * self.warp_size))} if self.registers else {}
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,6 +47,23 @@ print(*sorted({{each.hash: each.name for each in launched}}.values()))
 
 
 @pytest.mark.emulated
+def test_sizes_of_one_compile_though_triton_makes_them_constants(python):
+    code = """
+import torch
+from gpu_check import cards, compiler, models
+launched, backend = compiler.stub_driver("sm_90"), cards.register_on_the_cpu("sm_90")
+for training in (False, True):
+    for each in models.workloads(models.Model("ones", 1, 1, 1, 1, 1, 1), torch.float16, 1, 1, training=training):
+        if each.op in models.WITH_A_BACKWARD_KERNEL if training else each.op.startswith(("quantized", "attention")):
+            compiler.run_on_empty_tensors(each, backend)
+        if each.label == "quantized_linear int4":
+            compiler.run_on_empty_tensors(each, f"{backend}/tiled")
+print(*{each.name for each in launched})
+"""
+    assert set(python("-c", code).split()) == KERNELS - {"join_splits", "norm_row_sums"}
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize(("arch", "instruction"), [("sm_90", "__assertfail"), ("gfx942", "s_trap")])
 def test_the_check_of_targets_is_in_the_binary(arch, instruction, python):
     code = f"""

@@ -12,6 +12,7 @@ from .._launch import ceil_div, launch, power_of_two
 from .._target import Target, Tiles, tile_for
 from .softmax import NEVER, finite_or_zero
 
+_RESIDENT_WARPS = 8
 _MOST_SPLITS = 32
 _LEAST_KEYS_IN_A_SPLIT = 256  # fewer would not repay the launch that joins the splits
 
@@ -166,7 +167,7 @@ def _attention(
         mask_strides, heads // bundle, heads // key_heads // bundle, queries, keys, 0 if mask is None else keys,
         0 if causal else queries, window, splits, split_keys, max(dim, 1) ** -0.5 if scale is None else scale, softcap,
         by_query, bundle, dim, v_dim, power_of_two(dim), v_block, tile.rows, tile.columns,
-        num_warps=tile.warps, num_stages=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, **target.tuning.planning_for(max(tile.warps, _RESIDENT_WARPS)),
     )  # fmt: skip
     if splits > 1:
         launch(join_splits, target, len(partials), partials, statistics, out, splits, v_dim, v_block, _MOST_SPLITS)

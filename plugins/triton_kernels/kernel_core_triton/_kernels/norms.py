@@ -201,6 +201,7 @@ def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, extra: Tensor | No
     launch(
         norm_backward, target, shares * blocks, x, grad, extra, weight, means, rstds, row_sums, x_grad, *partials,
         sizes, x_strides, grad_strides, extra_strides, step_of(weight), rows, width, ctx.offset, shares, **tile.options,
+        **target.tuning.planning_for(_RESIDENT_WARPS),
     )  # fmt: skip
     pairs = zip(partials, (weight, bias), strict=True)
     return [x_grad, *(None if sums is None else sums.sum(0).to(like.dtype) for sums, like in pairs)]

@@ -20,7 +20,9 @@ from .rows import load, row_offsets
 from .tiles import own_rows_and_columns
 
 _TILE = tl.constexpr(16)  # outputs whose words are interleaved
-_LOADS = 4  # of 16 bytes, for each thread and step of the decoding kernel
+# Of 16 bytes, for each thread and step in decoding. With four, an H100's registers hold 660 programs: too few for the
+# 688 tiles of a 7B model's widest layer, and the rest would run alone.
+_LOADS = 2
 # The bits of the float 2**23. Kernels get it as an argument: in a register, it joins the mask in one instruction.
 _UNIT = 150 << 23
 
