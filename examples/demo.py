@@ -39,7 +39,7 @@ def show_choices() -> None:
     print(kc.explain("rms_norm", torch.randn(512, 4096), torch.ones(4096)))
     heading("A fallback: no native kernel accepts these inputs")
     a, b = torch.randn(4, 576), torch.ones(576, 1536, dtype=torch.int8)
-    print(kc.explain("quantized_matmul", a, b))
+    print(kc.explain("quantized_matmul", a, b, b_scale=torch.ones(576, 1)))
 
 
 def load_model() -> tuple[llama.Llama, Tokenizer | None]:
