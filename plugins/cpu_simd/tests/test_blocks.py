@@ -33,7 +33,7 @@ def test_an_input_too_long_for_one_pass(op, given):
 
 
 def test_many_dense_float32_rows_are_left_to_torchs_product():
-    dense = dict(samples("mlp_block"))["rows 130"]
+    dense = dict(samples("mlp_block"))["gelu"] | dict(x=torch.ones(1000, 40))
     reasons = [each.reason for each in kc.explain("mlp_block", **dense).candidates if each.backend == "cpu_simd"]
     assert "torch's matrix product is faster for many rows of a dense weight" in reasons
 
