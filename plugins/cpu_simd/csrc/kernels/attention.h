@@ -369,9 +369,7 @@ class Worker {
       for (int i = 0; clears_hidden_ && i < count; ++i)
         if (scores[i] == kHidden)
           __builtin_memset(const_cast<char*>(values.from(i).data), 0, plan_.width * sizeof(float));
-      const F32 peaks = peak_of(scores, vectors, kLanes, splat(peaks_[r]));
-      float peak = peaks[0];
-      for (int i = 1; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
+      const float peak = max_lanes(peak_of(scores, vectors, kLanes, splat(peaks_[r])));
       decay[r] = peak == peaks_[r] ? 1 : weight_of(splat(peaks_[r] - peak))[0];
       peaks_[r] = peak;
       sums_[r] = sums_[r] * decay[r] + sum_lanes(weigh(scores, vectors, kLanes, splat(peak)));

@@ -244,10 +244,10 @@ void merge_transposed(const float* const* rows, int64_t columns, float* panel, C
 inline F32 peak_of(const float* scores, int count, int step, F32 floor) {
   F32 even = floor, odd = floor;
   for (int i = 0; i < count; i += 2) {
-    even = larger_or_second(load(scores + i * step), even);
-    odd = larger_or_second(load(scores + smaller(i + 1, count - 1) * step), odd);
+    even = max_of(load(scores + i * step), even);
+    odd = max_of(load(scores + smaller(i + 1, count - 1) * step), odd);
   }
-  return larger_or_second(even, odd);
+  return max_of(even, odd);
 }
 
 // Turns those scores into weights, and returns their sum.

@@ -25,7 +25,6 @@ inline Quad sum_each(F32 a, F32 b, F32 c, F32 d) {
   const F32 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
-inline F32 larger_or_second(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 
 inline F32 swap_pairs(F32 v) { return _mm256_permute_ps(v, 0xb1); }
 inline F32 zip_low(F32 a, F32 b) {

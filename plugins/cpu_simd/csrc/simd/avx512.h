@@ -30,7 +30,6 @@ inline Quad sum_each(F32 a, F32 b, F32 c, F32 d) {
   const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
   return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
-inline F32 larger_or_second(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 
 inline F32 swap_pairs(F32 v) { return _mm512_permute_ps(v, 0xb1); }
 inline F32 zip_low(F32 a, F32 b) {

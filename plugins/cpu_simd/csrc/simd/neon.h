@@ -15,7 +15,6 @@ inline F32 mul_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 inline float sum_lanes(F32 v) { return vaddvq_f32(v); }
 
 inline Quad sum_each(F32 a, F32 b, F32 c, F32 d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
-inline F32 larger_or_second(F32 a, F32 b) { return a > b ? a : b; }
 
 inline F32 swap_pairs(F32 v) { return vrev64q_f32(v); }
 inline F32 zip_low(F32 a, F32 b) { return vzip1q_f32(a, b); }

@@ -22,9 +22,6 @@ inline Quad sum_each(F32 a, F32 b, F32 c, F32 d) {
   return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
 }
 
-// Gives `b` if either is NaN.
-inline F32 larger_or_second(F32 a, F32 b) { return a > b ? a : b; }
-
 // Lanes (1, 0, 3, 2, ...), (a0, b0, a1, b1, ...), and the same from the upper halves.
 inline F32 swap_pairs(F32 v) { return F32{v[1], v[0], v[3], v[2]}; }
 inline F32 zip_low(F32 a, F32 b) { return F32{a[0], b[0], a[1], b[1]}; }
