@@ -1,26 +1,20 @@
-"""A tour of kernel-core: what is installed, why a kernel is chosen, and a real model running on it."""
+"""A tour of kernel-core: what is installed, why a kernel is chosen, and a real model before and after `kernelize`."""
 
 import argparse
-import statistics
+import copy
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any
 
 import llama
 import torch
 from tokenizers import Tokenizer
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import kernel_core as kc
 
 FAST, REFERENCE = "cpu_simd", "cpu_ref"
-ROUNDS = 3
-
-
-@dataclass(frozen=True)
-class Run:
-    tokens: list[int]
-    prompt_seconds: float
-    decode_seconds: float
 
 
 def heading(text: str) -> None:
@@ -42,31 +36,31 @@ def show_choices() -> None:
     print(kc.explain("quantized_matmul", a, b, b_scale=torch.ones(576, 1)))
 
 
-def load_model() -> tuple[llama.Llama, Tokenizer | None]:
-    heading(f"Generating with {llama.MODEL}, float32, {torch.get_num_threads()} threads")
+def load_model() -> tuple[Any, Tokenizer | None]:
+    heading(f"{llama.MODEL}, {torch.get_num_threads()} threads")
     try:
         folder = llama.download()
     except OSError as error:
         print(f"No trained weights: {error}.\nRunning the same shapes on random weights; the output is token ids.")
         torch.manual_seed(0)
-        return llama.Llama(llama.Config()), None
-    return llama.load(folder)
+        return LlamaForCausalLM(LlamaConfig(**vars(llama.Config()), tie_word_embeddings=True)).eval(), None
+    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model, Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
-def timed(model: llama.Llama, prompt: list[int], count: int) -> Run:
-    tokens, times = [], [time.perf_counter()]
-    for token in llama.generate(model, prompt, count):
-        tokens.append(token)
-        times.append(time.perf_counter())
-    first = times[1] if tokens else time.perf_counter()
-    return Run(tokens, first - times[0], times[-1] - first)
-
-
-def show_speed(name: str, runs: list[Run], prompt: list[int]) -> None:
-    line = f"{name:9} prompt {len(prompt) / statistics.median(run.prompt_seconds for run in runs):6.1f} tokens/s"
-    if decoded := len(runs[0].tokens[1:]):
-        line += f"   decode {decoded / statistics.median(run.decode_seconds for run in runs):5.1f} tokens/s"
-    print(line)
+def answer(model: Any, prompt: list[int], count: int, decode: Callable[[list[int]], str]) -> tuple[list[int], str]:
+    """Prints the answer; gives its tokens and a line of speeds."""
+    ids, seconds = torch.tensor([prompt]), []
+    options = dict(attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0)
+    for limit in (2, 1, count):  # a warm-up, the prompt alone, and the whole answer
+        start = time.perf_counter()
+        tokens = model.generate(ids, max_new_tokens=limit, **options)[0, len(prompt) :].tolist()
+        seconds.append(time.perf_counter() - start)
+    print(decode(tokens))
+    line = f"{model.get_memory_footprint() / 1e6:4.0f} MB   prompt {len(prompt) / seconds[1]:6.1f} tokens/s"
+    if len(tokens) > 1 and seconds[2] > seconds[1]:
+        line += f"   decode {(len(tokens) - 1) / (seconds[2] - seconds[1]):5.1f} tokens/s"
+    return tokens, line
 
 
 def main() -> int:
@@ -85,28 +79,32 @@ def main() -> int:
     model, tokenizer = load_model()
     prompt = llama.chat_prompt(tokenizer, args.question) if tokenizer else list(range(100, 116))
     decode = tokenizer.decode if tokenizer else str
-    with kc.use(only=[FAST, REFERENCE]), kc.trace() as trace:
-        answer = list(llama.generate(model, prompt, args.tokens))
-    print(f"> {args.question}\n{decode(answer)}" if tokenizer else answer)
-    heading("What ran")
+    print(f"> {args.question}")
+    speeds = {}
+
+    heading("Before: Transformers, float32")
+    expected, speeds["Transformers"] = answer(model, prompt, args.tokens, decode)
+    heading("After kc.kernelize(model)")
+    tokens, speeds["kernelized"] = answer(kc.kernelize(model), prompt, args.tokens, decode)
+    if tokens != expected:
+        sys.exit(f"FAILED: the kernelized model generated\n  {decode(tokens)}\nin place of\n  {decode(expected)}")
+    print(f"(the same {len(tokens)} tokens)")
+    heading('After kc.kernelize(model, quantize="int4")')
+    _, speeds["int4"] = answer(kc.kernelize(copy.deepcopy(model), quantize="int4"), prompt, args.tokens, decode)
+    heading('After kc.kernelize(model, quantize="int8")')
+    _, speeds["int8"] = answer(kc.kernelize(model, quantize="int8"), prompt, args.tokens, decode)
+
+    heading("kc.report(model)")
+    print(kc.report(model))
+    heading("What runs for one token")
+    with torch.no_grad(), kc.trace() as trace:
+        model(torch.tensor([prompt[:1]]))
     print(trace)
     if not any(record.backend == FAST for record in trace.records):
         sys.exit(f"FAILED: {FAST} ran no kernel.")
-
-    heading(f"Speed: medians of {ROUNDS} runs, taken in turns")
-    runs: dict[str, list[Run]] = {FAST: [], REFERENCE: []}
-    for _ in range(ROUNDS):
-        for name in runs:
-            with kc.use(only=sorted({name, REFERENCE})):
-                runs[name].append(timed(model, prompt, args.tokens))
-    for name in runs:
-        show_speed(name, runs[name], prompt)
-
-    expected = runs[REFERENCE][0].tokens
-    for tokens in [answer, *(run.tokens for run in runs[FAST])]:
-        if tokens != expected:
-            sys.exit(f"FAILED: {FAST} generated\n  {decode(tokens)}\nbut {REFERENCE} generated\n  {decode(expected)}")
-    print(f"\n{FAST} and {REFERENCE} generated the same {len(expected)} tokens.")
+    heading("Speed, from one run of each")
+    for name in ("Transformers", "kernelized", "int8", "int4"):
+        print(f"{name:13}{speeds[name]}")
     return 0
 
 

@@ -10,6 +10,7 @@ PAGES = [
     "docs/calling.md",
     "docs/conformance.md",
     "docs/gpu.md",
+    "docs/models.md",
     "docs/ops.md",
     "docs/profiles.md",
     "docs/quantization.md",
