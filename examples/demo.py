@@ -43,7 +43,7 @@ def load_model() -> tuple[Any, Tokenizer | None]:
     except OSError as error:
         print(f"No trained weights: {error}.\nRunning the same shapes on random weights; the output is token ids.")
         torch.manual_seed(0)
-        return LlamaForCausalLM(LlamaConfig(**vars(llama.Config()), tie_word_embeddings=True)).eval(), None
+        return LlamaForCausalLM(LlamaConfig(**vars(llama.Config()), tie_word_embeddings=True)).train(False), None
     model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return model, Tokenizer.from_file(str(folder / "tokenizer.json"))
 

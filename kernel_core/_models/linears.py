@@ -23,8 +23,9 @@ class Linear(Replacement):
 
     def features(self) -> tuple[int, int]:
         """(inputs, outputs)"""
-        rows, columns = self.module.weight.shape
-        return (rows, columns) if self.transposed else (columns, rows)  # type: ignore[return-value]
+        weight: Any = self.module.weight
+        rows, columns = weight.shape
+        return (rows, columns) if self.transposed else (columns, rows)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:

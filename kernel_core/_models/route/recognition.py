@@ -136,9 +136,9 @@ def _verified_double(route: Route) -> Route:
     for parts in route.parts:
         # Large values expose a clamp; the output projection takes them back to the size of the residual.
         for index, (layer, gain) in enumerate(zip(parts.projections, (1.0, 1.0, 100.0, 0.003), strict=True)):
-            outputs, inputs = layer.weight.shape
+            outputs, inputs = layer.weight.shape  # type: ignore[misc]
             sizes = (inputs, WIDTH) if index == 3 else (WIDTH, outputs)
-            substitutes[layer] = random_linear(*sizes, bias=layer.bias is not None, gain=gain)  # type: ignore[arg-type]
+            substitutes[layer] = random_linear(*sizes, bias=layer.bias is not None, gain=gain)
         for name, gain in ((parts.mlp.form.gate, 1.0), (parts.mlp.form.up, 1.0), (parts.mlp.form.down, 0.3)):
             layer = getattr(parts.mlp.module, name)
             substitutes[layer] = random_linear(WIDTH, WIDTH, bias=layer.bias is not None, gain=gain)

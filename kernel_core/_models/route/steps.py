@@ -23,7 +23,7 @@ class Stepper:
 
     def __init__(self, model: Any, route: Route, head: str, inputs: dict[str, Any], *, undisturbed: bool) -> None:
         self.model, self.route, self.head = model, route, head
-        self.cache: Any = inputs.get("cache")
+        self.cache = inputs["cache"]
         self.mask: Any = inputs.get("attention_mask")
         self.first = inputs["position_ids"][..., -1:]
         self.taken = 0
