@@ -18,7 +18,7 @@ _COMMON = Tuning(
     registers=65_536,
     attention={
         64: Tile(128, 64, warps=8, stages=3),
-        128: Tile(128, 32, warps=8, stages=3),
+        128: Tile(64, 32, warps=4, stages=2),
         256: Tile(64, 16, warps=8, stages=2),
     },
     masked_attention={128: Tile(64, 32, warps=4, stages=2), 256: Tile(32, 16, warps=8, stages=2)},

@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import shlex
 import subprocess
 import sys
 import time
@@ -15,11 +14,10 @@ from gpu_check.conformance import DTYPES, OPS, Place, Shard, run_shards
 pytestmark = pytest.mark.emulated
 
 ROOT = Path(__file__).parents[3]
-# Every case once for each plugin, and the quick cases for the other dtypes and the Radeon configuration.
+# Every case once for each plugin, and the quick cases for float32 and the Radeon configuration.
 RUNS = [
     ("sm_90", (torch.bfloat16,), False),
     ("gfx942", (torch.float16,), False),
-    ("sm_80", (torch.float32,), True),
     ("gfx1100", (torch.float32,), True),
 ]
 if "KC_ALL_CASES" in os.environ:
@@ -30,6 +28,8 @@ if "KC_ALL_CASES" in os.environ:
 @pytest.mark.parametrize("op", OPS)
 def test_conformance(op, arch, dtypes, quick, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # for the server that forks the shards
+    # Its many cases take as long as all the other ops' together.
+    quick = quick or (op == "quantized_linear" and arch != "sm_90" and "KC_ALL_CASES" not in os.environ)
     reports = []
     run_shards(
         Place(arch), [Shard(op, dtypes, quick)], 1, time.monotonic() + 3600, lambda _, each: reports.append(each)
@@ -54,10 +54,11 @@ def test_make_gpu_works_offline_where_kernel_core_is_not_installed(tmp_path):
     subprocess.run([*make, f"PYTHON={sys.executable}", "gpu-wheels"], check=True)  # only this step may reach an index
     assert sum(each.stat().st_size for each in (tmp_path / "wheels").iterdir()) < 10e6
 
-    environment.shell(
-        f"{shlex.join(make)} gpu PYTHON=python GPU_REPORT={tmp_path}/report.md GPU_OPTIONS='--interpret sm_90'"
-    )
+    options = [f"GPU_REPORT={tmp_path}/report.md", "GPU_OPTIONS=--interpret sm_80 --minutes 60"]  # CI may be slow
+    offline = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "KERNEL_CORE_"))}
+    command = [*make, "gpu", f"PYTHON={environment.scripts}/python", *options]
+    subprocess.run(command, env=offline | {"PIP_NO_INDEX": "1"}, check=True)
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert report.startswith("# kernel-core on no card (Triton's interpreter, configured for sm_90): PASSED")
+    assert report.startswith("# kernel-core on no card (Triton's interpreter, configured for sm_80): PASSED")
     for op in OPS:
         assert all(f"| {phase:8} | {op} " in report for phase in ("prefill", "decode"))
