@@ -54,13 +54,15 @@ def measure(workload: models.Workload, backend: str, device: torch.device) -> Ti
 
     torch.compiler.reset()
     peer = PEERS[workload.op]
-    compiled = torch.compile(peer, dynamic=False, backend="inductor" if device.type == "cuda" else "eager")
-    for name, rival in (("eager torch", peer), ("torch.compile", compiled)):
+    compiler = "inductor" if device.type == "cuda" else "eager"
+    compiled: Callable[..., Any] = torch.compile(peer, dynamic=False, backend=compiler)
+    rivals: dict[str, Callable[..., Any]] = {"eager torch": peer, "torch.compile": compiled}
+    for name, rival in rivals.items():
         for mine, theirs in zip(results, _step(rival, dense[0]), strict=True):
             if not (mine.float() - theirs.float()).abs().max() <= _AGREEMENT * theirs.abs().max():
                 raise AssertionError(f"a result differs from that of {name}")
 
-    contestants = {"ours": (function, ours), "eager": (peer, dense), "compiled": (compiled, dense)}
+    contestants: dict[str, Any] = {"ours": (function, ours), "eager": (peer, dense), "compiled": (compiled, dense)}
     runs = {name: [partial(_step, run, each) for each in copies] for name, (run, copies) in contestants.items()}
     on_the_device = {name: _on_the_device(each, device) for name, each in runs.items()}
     from_python = {name: _median_seconds(partial(_all, each), device) / len(each) for name, each in runs.items()}
