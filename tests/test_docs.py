@@ -7,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
+    "README.md",
     "docs/calling.md",
     "docs/conformance.md",
     "docs/gpu.md",
