@@ -30,14 +30,17 @@ def hardware_limit(kernel: Kernel, device: Device) -> str | None:
     return None
 
 
-def input_limit(registered: Registered, call: Call, tensors: list[tuple[str, TensorSpec]]) -> str | None:
+def input_limit(
+    registered: Registered, call: Call, tensors: list[tuple[str, TensorSpec]], *, layout: bool = True
+) -> str | None:
+    """Without `layout`, strides and alignment are passed over."""
     kernel = registered.kernel
     if call.needs_grad and not kernel.differentiable:
         return "is not differentiable, and a gradient is needed"
     for parameter in registered.left_out:
         if call.arguments[parameter.name] != parameter.default:
             return f"does not take '{parameter.name}', so it must be {shown(parameter.default)}"
-    dtypes, contiguous, alignment = kernel.dtypes, kernel.contiguous, kernel.alignment
+    dtypes, contiguous, alignment = kernel.dtypes, layout and kernel.contiguous, layout and kernel.alignment
     allowed: Collection[torch.dtype] | None
     for name, spec in tensors:
         if isinstance(dtypes, tuple):

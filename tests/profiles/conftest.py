@@ -40,7 +40,7 @@ def costing(monkeypatch):
     now = [0.0]
 
     def clock():
-        now[0] += 0.002  # as long as a turn, so that every turn is one call
+        now[0] += 0.00201  # a turn, and more than rounding can take off it, so that every turn is one call
         return now[0]
 
     monkeypatch.setattr("kernel_core._timing.perf_counter", clock)

@@ -99,6 +99,30 @@ def test_another_size_that_the_pinned_kernel_never_took_is_an_unlisted_call(add_
         assert ran(kc.ops.softmax, torch.ones(4, 63)) == ["acme/odd"]
 
 
+def test_a_kernel_that_has_dropped_the_dtype_is_a_misfit_at_every_size(acme, add_backend, softmax, path):
+    kc.unregister(acme)
+    add_backend("acme", softmax(dtypes=[torch.float16]), softmax("other"))
+    with kc.use(profile=path, strict=True), pytest.raises(kc.NoKernelError, match="no longer fits: it pins acme/k"):
+        kc.ops.softmax(torch.ones(4, 63))
+
+
+def test_the_pinned_call_at_another_alignment_is_an_unlisted_call(add_backend, softmax, pin, path, ran):
+    add_backend("acme", softmax("aligned", alignment=64, priority=1), softmax("any"))
+    pin(kc.ops.softmax, X)
+    with kc.use(profile=path, strict=True):
+        assert ran(kc.ops.softmax, torch.ones(257)[1:].view(4, 64)) == ["acme/any"]
+
+
+def test_compiled_code_is_traced_and_obeys_the_profile_it_is_called_in(add_backend, softmax, pin, path, ran):
+    compiled = torch.compile(lambda x: kc.ops.softmax(x), fullgraph=True, backend="aot_eager")
+    add_backend("acme", softmax())
+    pin(compiled, X)
+    add_backend("newcomer", softmax(), priority=99)
+    assert ran(compiled, X) == ["newcomer/k"]
+    with kc.use(profile=path):
+        assert ran(compiled, X) == ["acme/k"]
+
+
 def test_other_hardware_or_another_version_warns_and_keeps_the_choice(acme, add_backend, softmax, path, ran):
     kc.unregister(acme)
     add_backend("acme", softmax(), softmax("new", priority=1), version="2.0")

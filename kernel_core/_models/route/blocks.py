@@ -86,17 +86,19 @@ _BLOCKS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 def best_way(block: str, arguments: tuple[Any, ...]) -> Callable[..., Tensor]:
     """The block op if an optimized kernel takes this call, and no kernel that it would bypass has a better claim."""
     steps, inside = _BLOCKS[block]
-    chosen, device = explain(block, *arguments).chosen, arguments[0].device
+    fused: Callable[..., Tensor] = getattr(ops, block)
+    why, device = explain(block, *arguments), arguments[0].device
+    if why.misfit:  # the call warns or raises
+        return fused
     ranked = ranking(find_op(block), device, None)
-    kernel = next((each for each in ranked.contenders if chosen and each.id == chosen.id), None)
+    kernel = next((each for each in ranked.contenders if why.chosen and each.id == why.chosen.id), None)
     if kernel is None:
         return steps
-    fused: Callable[..., Tensor] = getattr(ops, block)
     named = {op for layer in (*scope.layers_of(scope.current.get()), process_layer()) for op in ops_named(layer)}
     wanted = bool(kernel.names & ranked.asked_for)
     if kernel.backend == SCOPE or (wanted and block in named):
         return fused
-    if kernel.reference:
+    if kernel.reference and not why.profile:
         return steps
     products = {
         "quantized_linear" if isinstance(each, QuantizedWeight) else "linear"
@@ -105,11 +107,17 @@ def best_way(block: str, arguments: tuple[Any, ...]) -> Callable[..., Tensor]:
     }
     for op in (*inside, *products):
         inner = ranking(find_op(op), device, None)
+        if inner.guide:
+            # Only the steps call the last op, so a profile that pins it was made on them.
+            if op == inside[-1] and not wanted and inner.guide.pins_against(kernel.backend):
+                return steps
+            inner = inner.guide.unlisted.ranking
         first = next((each for each in inner.contenders if each.out is None), None)
         if first is None or op in named:
             return steps
         preferred = bool(first.names & inner.asked_for) and not wanted
-        outranks = first.backend == SCOPE or preferred or (first.priority[0] > kernel.priority[0] and not wanted)
+        higher = first.priority[0] > kernel.priority[0] and not (wanted or why.profile)
+        outranks = first.backend == SCOPE or preferred or higher
         if first.backend != kernel.backend and outranks:
             return steps
     return fused

@@ -6,10 +6,11 @@ from operator import le
 
 from ..._contracts.op import Op
 from ..._errors import ProfileWarning, warn_caller
-from ..._plugins.call import Call
+from ..._plugins.call import Call, tensor_specs
 from ..._plugins.records import REFERENCE, SCOPE, canonical
 from ..._plugins.registry import plugins
 from ..contenders import Contender, Ranking, Verdict
+from ..limits import input_limit
 from ..policy import Policy
 from ..process import shut_out
 from .ranges import Kind, classify, exact_text
@@ -72,10 +73,19 @@ class Steering:
             reason = next((reason for each, reason in verdicts if each.id == contender.id), None)
             if contender.out and contender.expected:  # a limit of the hardware
                 return False, f"it pins {kernel}, which {reason}"
-            # Another call in the ranges may be one that the kernel never took, and is then as good as unlisted.
-            if contender.out or exact_text(guide.op, call) == pin.example:
+            if contender.out or self._once_took(contender, pin, call):
                 refused = refused or f"it pins {kernel}, which cannot run this call ({reason})"
         return False, refused or (None if chosen and chosen.names & guide.base.asked_for else guide.lost_backend)
+
+    def _once_took(self, contender: Contender, pin: Pin, call: Call) -> bool:
+        """Whether a kernel that declines this call must have changed. If not, the call is as good as unlisted."""
+        assert contender.registered is not None
+        tensors, alignment = tensor_specs(call), contender.registered.kernel.alignment
+        if input_limit(contender.registered, call, tensors, layout=False):  # the same for all calls of one kind
+            return True
+        # A profile does not record addresses.
+        misaligned = alignment and any(spec.alignment < alignment for _, spec in tensors)
+        return not misaligned and exact_text(self.guide.op, call) == pin.example
 
 
 class Guide:
@@ -98,7 +108,7 @@ class Guide:
                     rankings[pin.kernels] = self._ranking(pin.kernels)
                 steering = Steering(self, rankings[pin.kernels], pin, self.contenders.get(pin.kernels[0]))
                 self._listed.setdefault(pin.kind, []).append(steering)
-        self._unlisted = Steering(self, self._ranking(()), None, None)
+        self.unlisted = Steering(self, self._ranking(()), None, None)
         backends = {kernel.partition("/")[0] for pin in pins for kernel in pin.kernels}
         self.lost_backend = self._lost(sorted(backends)) if base.strict and not named else None
         self.undisputed = self._undisputed()
@@ -110,7 +120,11 @@ class Guide:
             for each in self._listed.get(kind, ()):
                 if each.pin and all(map(le, sizes, each.pin.box.high)) and all(map(le, each.pin.box.low, sizes)):
                     return each
-        return self._unlisted
+        return self.unlisted
+
+    def pins_against(self, backend: str) -> bool:
+        """Whether the profile has choices for this op, and knows nothing of `backend`."""
+        return bool(self._listed) and canonical(backend) not in self.profile.backends
 
     def _undisputed(self) -> Contender | None:
         """The kernel that comes first whether a call is listed or not: where it accepts, no call need be looked up."""
