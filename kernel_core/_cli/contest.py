@@ -13,8 +13,9 @@ from .._calling.queries import explain
 from .._contracts.op import Arguments, Op
 from .._selection.ranking import reference_kernel
 from .._timing import time_in_turns
+from ..testing._tensors import tensors
 from ..testing._verification import Objection, objection_to, truth_of
-from .workloads import bytes_in, tensors_in
+from .workloads import bytes_in
 
 Status = Literal["timed", "declined", "failed"]
 
@@ -68,7 +69,7 @@ def hold_contest(
     # Asked again, since a kernel may have turned out to be unavailable.
     chosen = explain(op.name, **arguments).chosen
 
-    device = next((each.device for each in tensors_in(arguments) if not each.is_cpu), torch.device("cpu"))
+    device = next((each.device for _, each in tensors(arguments, packed=True) if not each.is_cpu), torch.device("cpu"))
     right = [each.kernel for each in entries if each.status == "timed"]
     runs = {kernel: partial(entry_point(op), backend=kernel, **arguments) for kernel in right}
     times = time_in_turns(runs, device, rounds=rounds, after_round=after_round)

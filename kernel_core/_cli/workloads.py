@@ -1,7 +1,7 @@
 """What `bench` runs: calls from real models, and valid random data for a typed call."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -12,6 +12,7 @@ from .._contracts.op import Arguments, Op
 from .._errors import ArgumentError, BackendError
 from .._quantized import QuantizedWeight, quantize
 from .._specs import MAX_ALIGNMENT, QuantizedSpec, TensorSpec, dtype_name
+from ..testing._tensors import span, tensors
 
 # By op, then by where the shapes come from. Prefill is 512 tokens, or fewer where float64 would be slow to verify.
 MODEL_CALLS = {
@@ -43,23 +44,10 @@ MODEL_CALLS = {
 _BYTES_PER_ELEMENT = 40
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, QuantizedWeight):
-        yield from (value.codes, value.scales)
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
-def bytes_in(value: Any) -> int:
+def bytes_in(arguments: Arguments) -> int:
     """Each element counts once, however often the strides repeat it."""
-    return sum(min(each.numel(), _span(each.shape, each.stride())) * each.itemsize for each in tensors_in(value))
-
-
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    given = tensors(arguments, packed=True)
+    return sum(min(each.numel(), span(each.shape, each.stride())) * each.itemsize for _, each in given)
 
 
 def _mapped(arguments: Arguments, change: Callable[[str, Any], Any]) -> Arguments:
@@ -87,7 +75,7 @@ def check_feasible(op: Op, specs: Arguments) -> None:
         for spec in value if isinstance(value, tuple) else [value]:
             if isinstance(spec, (TensorSpec, QuantizedSpec)):
                 check_present(spec.device)
-                elements += max(prod(spec.shape), _span(spec.shape, spec.strides) if hasattr(spec, "strides") else 0)
+                elements += max(prod(spec.shape), span(spec.shape, spec.strides) if hasattr(spec, "strides") else 0)
             if getattr(spec, "pinned", False) and not torch.accelerator.is_available():
                 raise BackendError("cannot pin memory: there is no accelerator here")
     if op.name == "attention":  # its reference holds every score
@@ -111,7 +99,7 @@ def random_arguments(op: Op, specs: Arguments) -> Arguments:
         if not isinstance(spec, TensorSpec):
             return spec
         offset = spec.alignment % MAX_ALIGNMENT // spec.dtype.itemsize
-        flat = _values(t, op, specs, name, offset + _span(spec.shape, spec.strides), spec).to(spec.device)
+        flat = _values(t, op, specs, name, offset + span(spec.shape, spec.strides), spec).to(spec.device)
         flat = flat.pin_memory() if spec.pinned else flat
         return flat.as_strided(spec.shape, spec.strides, offset).detach().requires_grad_(spec.requires_grad)
 

@@ -1,6 +1,6 @@
 """One contest: every kernel is checked, those that are right are timed, and a challenger must win clearly."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median, quantiles
@@ -15,9 +15,9 @@ from .._selection.ranking import reference_kernel
 from .._timing import time_in_turns
 from ..testing._gradients import expected_gradients, leaves
 from ..testing._oracle import as_outputs
-from ..testing._tensors import tensors
-from ..testing._verification import Objection, objection_to, trainable, truth_of
-from .copies import twin, twins
+from ..testing._verification import Objection, objection_to, summary_of, trainable, truth_of
+from .copies import twins
+from .invention import invented
 from .recording import Entry
 
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 10
@@ -26,6 +26,13 @@ _OUTCLASSED = 2.0  # a kernel whose best time in the heat is this many times ano
 _MARGIN = 0.95  # a challenger must take less than this share of the default's time, in three rounds of four
 
 Times = Mapping[str, Sequence[float]]
+
+
+class _Raised(Exception):
+    """A kernel that passed its checks failed when it was called again."""
+
+    def __init__(self, kernel: str, error: Exception) -> None:
+        self.kernel, self.reason = kernel, f"raised {summary_of(error)} while it was timed"
 
 
 @dataclass
@@ -45,20 +52,29 @@ class Contest:
         self.right = [each for each in self.entry.kernels if each not in banned]
         for sample in self.entry.samples.values():
             explain(op.name, **sample)  # refuses a tensor whose storage has been freed since
-        for arguments, invented in _trials(self.entry):
-            if self.right not in ([], [reference]):
-                tick()
-                self._check(arguments, reference, invented, tick)
-        if len(self.right) > 1:
-            self._time(tick)
+        for sample in self.entry.samples.values():
+            self._check(sample, reference, tick, real=True)
+        for arguments in invented(next(iter(self.entry.samples.values()))):
+            if self._check(arguments, reference, tick, real=False):
+                break
+        while len(self.right) > 1 and not self.times:
+            try:
+                self._time(tick)
+            except _Raised as raised:
+                self.right.remove(raised.kernel)
+                self.faults[raised.kernel] = raised.reason
 
-    def _check(self, arguments: Arguments, reference: str, invented: bool, tick: Callable[[], object]) -> None:
+    def _check(self, arguments: Arguments, reference: str, tick: Callable[[], object], *, real: bool) -> bool:
+        """False if invented values turn out to say nothing about the kernels."""
         op = self.entry.op
+        if self.right in ([], [reference]):
+            return True
+        tick()
         try:
             truth = truth_of(op, arguments)
         except ArgumentError:
-            if invented:  # the op has rules for its values
-                return
+            if not real:  # the op has rules for its values
+                return False
             raise
         gradients = expected_gradients(op, arguments, trainable(arguments)) if trainable(arguments) else None
         objections: dict[str, Objection] = {}
@@ -67,12 +83,13 @@ class Contest:
             # The reference is the definition: where rounding takes it past the tolerance, nothing better is known.
             if kernel != reference and (found := objection_to(op, kernel, twins(arguments), truth, gradients)):
                 objections[kernel] = found
-        if objections and invented:
+        if objections and not real:
             own = objection_to(op, reference, twins(arguments), truth, gradients)
             if own and own.status == "failed":
-                return  # these values are too hard for the tolerance, and the workload never had them
+                return False  # these values are too hard for the tolerance, and the workload never had them
         self.right = [each for each in self.right if each not in objections]
         self.faults |= {kernel: each.reason for kernel, each in objections.items() if each.status == "failed"}
+        return True
 
     def _time(self, tick: Callable[[], object]) -> None:
         entry = self.entry
@@ -107,25 +124,17 @@ def _beats(challenger: Sequence[float], holder: Sequence[float]) -> bool:
     return heat or (len(challenger) > len(holder) and median(ratios) < _MARGIN)
 
 
-def _trials(entry: Entry) -> Iterator[tuple[Arguments, bool]]:
-    """The samples, and the first again with random values as its first tensor: a dummy input of zeros hides faults."""
-    samples = list(entry.samples.values())
-    yield from ((each, False) for each in samples)
-    for name, tensor in tensors(samples[0])[:1]:
-        if tensor.is_floating_point() and samples[0][name] is tensor and 0 not in tensor.stride():
-            values = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-            changed = twin(tensor)
-            changed.detach().copy_(values)
-            yield samples[0] | {name: changed}, True
-
-
 def _runner(op: Op, kernel: str, arguments: Arguments) -> Callable[[], object]:
     """A call that needs a gradient is timed with its backward pass."""
     forward = partial(entry_point(op), backend=kernel, **arguments)
     starts = [each for _, each in leaves(arguments, trainable(arguments))]
 
-    def both_ways() -> None:
-        if ends := [each for each in as_outputs(forward()) if each.requires_grad]:
-            torch.autograd.grad(ends, starts, [torch.ones_like(each) for each in ends], allow_unused=True)
+    def run() -> None:
+        try:
+            result = forward()
+            if starts and (ends := [each for each in as_outputs(result) if each.requires_grad]):
+                torch.autograd.grad(ends, starts, [torch.ones_like(each) for each in ends], allow_unused=True)
+        except Exception as error:
+            raise _Raised(kernel, error) from error
 
-    return both_ways if starts else forward
+    return run

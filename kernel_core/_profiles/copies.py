@@ -9,7 +9,7 @@ from .._contracts.op import Arguments, Op
 from .._plugins.call import Call
 from .._quantized import QuantizedWeight
 from .._specs import MAX_ALIGNMENT, TensorSpec
-from ..testing._tensors import mapped
+from ..testing._tensors import mapped, span
 
 _SMALL = 4 << 20  # bytes
 
@@ -17,12 +17,12 @@ _SMALL = 4 << 20  # bytes
 def twin(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and alignment. The gaps of a view into a large buffer are never touched."""
     source, shape, strides = tensor.detach(), tensor.shape, tensor.stride()
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if source.numel() else 0
+    length = span(shape, strides)
     offset = source.data_ptr() % MAX_ALIGNMENT // source.itemsize
-    memory = torch.empty(offset + span, dtype=source.dtype, device=source.device)
+    memory = torch.empty(offset + length, dtype=source.dtype, device=source.device)
     copy = memory.as_strided(shape, strides, offset)
     if 0 in strides:  # torch refuses to write to an expanded tensor
-        memory[offset:] = source.as_strided((span,), (1,))
+        memory[offset:] = source.as_strided((length,), (1,))
     else:
         copy.copy_(source)
     return copy.requires_grad_(tensor.requires_grad)

@@ -1,6 +1,6 @@
 """Reaching the tensors inside an op's arguments: plain ones, those in lists, and a quantized weight's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,10 +40,21 @@ def elements(arguments: Arguments) -> int:
     return sum(tensor.numel() for _, tensor in tensors(arguments, packed=True))
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of storage from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def end_of(tensor: torch.Tensor) -> int:
     """The byte of its storage that follows the last element of a tensor that has some."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
+    return (int(tensor.storage_offset()) + span(tensor.shape, tensor.stride())) * tensor.itemsize
+
+
+def same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Equal, where NaN equals NaN."""
+    if one.equal(other):
+        return True
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

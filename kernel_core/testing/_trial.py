@@ -19,7 +19,7 @@ from ._cases import Case
 from ._gradients import Gradients, leaves
 from ._memory import Guarded, GuardedAllocations, Placement
 from ._oracle import as_outputs, wrong_form, wrong_values
-from ._tensors import overlap, spread, tensors
+from ._tensors import overlap, same, spread, tensors
 
 
 class Declined(Exception):
@@ -187,10 +187,7 @@ def _place(error: BaseException) -> str:
 
 
 def _same(ones: list[torch.Tensor], others: list[torch.Tensor]) -> bool:
-    return all(
-        torch.equal(one, other) or (one.shape == other.shape and ((one == other) | (one.isnan() & other.isnan())).all())
-        for one, other in zip(ones, others, strict=True)
-    )
+    return all(same(one, other) for one, other in zip(ones, others, strict=True))
 
 
 def _holds_poison(output: torch.Tensor) -> bool:

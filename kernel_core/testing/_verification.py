@@ -1,5 +1,7 @@
 """One kernel on one call, held against the oracle: what must pass before anything is timed."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,8 +11,8 @@ from .._calling.queries import explain
 from .._contracts.op import Arguments, Op
 from .._errors import ArgumentError, KernelCoreError, NoKernelError
 from ._gradients import Gradients, leaves
-from ._oracle import Expected, as_outputs, copied, expected_outputs, wrong_form, wrong_values
-from ._tensors import tensors
+from ._oracle import Expected, as_outputs, copied, expected_outputs, returns_a_view, wrong_form, wrong_values
+from ._tensors import overlap, same, tensors
 
 
 class Truth(NamedTuple):
@@ -32,7 +34,7 @@ def truth_of(op: Op, arguments: Arguments) -> Truth:
     except KernelCoreError:
         raise
     except Exception as error:  # a plugin's op has no checks but those of its body
-        raise ArgumentError(f"{op.name}: its reference cannot run these arguments: {_summary(error)}") from None
+        raise ArgumentError(f"{op.name}: its reference cannot run these arguments: {summary_of(error)}") from None
     count = len(expected) - len(_written(op, checked))
     return Truth(expected[:count], expected[count:])
 
@@ -48,17 +50,19 @@ def objection_to(
     kept = [each.detach().clone() for _, each in inputs]
     _spoil_free_memory(truth, inputs[0][1].device if inputs else torch.device("cpu"))
     try:
-        result = entry_point(op)(backend=kernel, **arguments)
+        run = partial(entry_point(op), backend=kernel, **arguments)
+        result = run()
         problem = _wrong(op, result, arguments, truth)
         if gradients and not problem:
             problem = _wrong_gradients(as_outputs(result), arguments, gradients)
+        problem = problem or _not_new(op, as_outputs(result), arguments, run)
     except NoKernelError as error:  # it raised KernelUnavailable
         reasons = [each.reason for each in explain(op.name, backend=kernel, **arguments).candidates if each.reason]
-        return Objection("declined", reasons[0]) if reasons else Objection("failed", _summary(error))
+        return Objection("declined", reasons[0]) if reasons else Objection("failed", summary_of(error))
     except Exception as error:
-        return Objection("failed", f"raised {_summary(error)}")
+        return Objection("failed", f"raised {summary_of(error)}")
     for (name, now), before in zip(inputs, kept, strict=True):
-        if not _same(now, before):
+        if not same(now, before):
             problem = problem or f"wrote to its input '{name}'"
     return Objection("failed", problem) if problem else None
 
@@ -73,12 +77,6 @@ def _spoil_free_memory(truth: Truth, device: torch.device) -> None:
         size = expected.values.numel() * expected.dtype.itemsize
         blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for _ in range(4)]  # NaN, or -1
         del blocks
-
-
-def _same(now: torch.Tensor, before: torch.Tensor) -> bool:
-    if now.equal(before):
-        return True
-    return now.shape == before.shape and bool(((now == before) | (now.isnan() & before.isnan())).all())
 
 
 def _written(op: Op, arguments: Arguments) -> list[tuple[str, torch.Tensor]]:
@@ -98,6 +96,18 @@ def _wrong(op: Op, result: Any, arguments: Arguments, truth: Truth) -> str | Non
     return None
 
 
+def _not_new(op: Op, outputs: list[torch.Tensor], arguments: Arguments, run: Callable[[], Any]) -> str | None:
+    """Sparing an allocation makes a kernel faster, and its results right only until the next write."""
+    for index, output in enumerate(outputs):
+        for name, tensor in tensors(arguments, packed=True):
+            if overlap(output, tensor):
+                return None if returns_a_view(op, arguments) else f"output {index} shares memory with '{name}'"
+    later = as_outputs(run()) if outputs else []
+    if any(overlap(one, other) for one in outputs for other in later):
+        return "two calls gave their outputs in the same memory"
+    return None
+
+
 def _wrong_gradients(outputs: list[torch.Tensor], arguments: Arguments, gradients: Gradients) -> str | None:
     ends = [outputs[index] for index in gradients.incoming]
     if not all(each.requires_grad for each in ends):
@@ -111,5 +121,5 @@ def _wrong_gradients(outputs: list[torch.Tensor], arguments: Arguments, gradient
     return None
 
 
-def _summary(error: Exception) -> str:
+def summary_of(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

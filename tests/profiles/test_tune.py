@@ -71,12 +71,14 @@ def crash(x):
     raise RuntimeError("illegal instruction")
 
 
+BUFFER = torch.empty(4, 64)
 WRONG = {
     "values": (lambda x: x.softmax(-1) * 1.001, "values are wrong"),
     "unwritten": (lambda x: torch.empty_like(x), "values are wrong"),
     "dtype": (lambda x: x.softmax(-1).double(), "its dtype is float64"),
     "right only on the dummy input": (lambda x: torch.full_like(x, 1 / x.shape[-1]), "values are wrong"),
     "writes to its input": (lambda x: x.sub_(1).softmax(-1), "wrote to its input 'x'"),
+    "reuses its output": (lambda x: BUFFER.copy_(x.softmax(-1)), "outputs in the same memory"),
     "raises": (crash, "raised RuntimeError: illegal instruction"),
 }
 
@@ -91,6 +93,51 @@ def test_a_faster_wrong_kernel_never_wins(fault, add_backend, softmax, costing, 
     assert chosen(path, "softmax", x) == "acme/right"
     assert "acme/wrong" not in result.seconds
     assert not x.any()
+
+
+ZEROS, ONES = torch.zeros(1, 2, 4, 8), torch.ones(8)
+HIDDEN = {
+    "gated_activation": (lambda gate, up: gate * up, (ZEROS, ZEROS)),
+    "attention": (lambda q, k, v: v.clone(), (ZEROS, ZEROS, ZEROS)),
+    "rms_norm": (lambda x, weight: torch.rms_norm(x, (8,), eps=1e-6), (ZEROS, ONES)),
+    "softmax": (lambda x: torch.full(x.shape, 1 / 8), (ONES.expand(4, 8),)),
+}
+
+
+@pytest.mark.parametrize("op", HIDDEN)
+def test_dummy_inputs_and_fresh_weights_hide_no_fault(op, add_backend, path):
+    fn, arguments = HIDDEN[op]
+    add_backend("acme", kc.Kernel(op, fn, name="wrong"))
+    with pytest.warns(kc.ProfileWarning, match="rejected acme/wrong.*values are wrong"):
+        kc.tune(lambda: getattr(kc.ops, op)(*arguments), path, progress=False)
+    assert chosen(path, op, *arguments) == "cpu_ref/torch"
+
+
+def test_random_values_that_an_op_refuses_are_tried_in_its_first_tensor_alone(add_backend, path):
+    @kc.define_op("tuning::scaled")
+    def scaled(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if (scale <= 0).any():
+            raise ValueError("scale must be positive")
+        return x * scale
+
+    add_backend("acme", kc.Kernel("tuning::scaled", lambda x, scale: torch.zeros_like(x), name="zeros"))
+    with pytest.warns(kc.ProfileWarning, match="rejected acme/zeros"):
+        kc.tune(lambda: scaled(ZEROS, ONES), path, progress=False)
+
+
+def test_a_kernel_may_return_its_input_only_if_the_op_does(add_backend, path):
+    @kc.define_op("tuning::copy")
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    @kc.define_op("tuning::view")
+    def view(x: torch.Tensor) -> torch.Tensor:
+        return x[:]
+
+    add_backend("acme", *(kc.Kernel(op, lambda x: x, name="k") for op in ("tuning::copy", "tuning::view")))
+    with pytest.warns(kc.ProfileWarning, match="tuning::copy.*shares memory with 'x'"):
+        tuning = kc.tune(lambda: [copy(X), view(X)], path, progress=False)
+    assert [each.op for each in tuning.results if each.rejected] == ["tuning::copy"]
 
 
 def test_a_kernel_that_is_wrong_at_one_size_loses_all_even_as_the_default(add_backend, softmax, costing, path):
@@ -111,6 +158,15 @@ def test_a_wrong_gradient_never_wins(add_backend, softmax, costing, path):
         tune(torch.enable_grad()(lambda: kc.ops.softmax(x)), path)
     assert chosen(path, "softmax", x) == "acme/quick"
     assert x.grad is None
+
+
+def test_a_kernel_that_fails_only_when_repeated_costs_only_itself(add_backend, softmax, costing, path):
+    calls = itertools.count()
+    leaky = softmax("leaky", lambda x: crash(x) if next(calls) > 8 else x.softmax(-1))
+    add_backend("acme", softmax("slow", costing(0.1), priority=1), leaky, softmax("quick", costing(0.01)))
+    with pytest.warns(kc.ProfileWarning, match="rejected acme/leaky.*illegal instruction while it was timed"):
+        tune(lambda: kc.ops.softmax(X), path)
+    assert chosen(path, "softmax", X) == "acme/quick"
 
 
 def test_a_kernel_that_turns_out_unavailable_is_no_fault(add_backend, softmax, path):
