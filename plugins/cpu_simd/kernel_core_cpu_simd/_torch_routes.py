@@ -1,6 +1,6 @@
 """Calls that torch serves faster than a native kernel. They are kernels of this backend, so they are no fallback."""
 
-from math import prod
+from math import isfinite, prod
 
 import torch
 from torch.nn import functional
@@ -45,6 +45,10 @@ def _torch_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool = False, scale: float | None = None
 ) -> torch.Tensor:
     """It takes no mask, since torch lets a NaN through one."""
+    if not isfinite(q.sum().item() + k.sum().item() + v.sum().item()):
+        # Torch turns an infinite score into a row of zeros, and lets a later value's NaN reach earlier queries. This
+        # window hides nothing, and only the native kernels take one.
+        return kc.ops.attention(q, k, v, causal=causal, scale=scale, window=k.shape[2], backend="cpu_simd")
     grouped = q.shape[1] != k.shape[1]
     return functional.scaled_dot_product_attention(
         q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped

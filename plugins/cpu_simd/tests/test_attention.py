@@ -175,9 +175,20 @@ def test_called_directly_it_refuses_what_does_not_fit(native, change, message):
 )
 def test_torch_gets_plain_bfloat16_prefill_on_a_cpu_with_matrix_units(path, options, by_torch):
     q, k, v = (each.bfloat16().transpose(1, 2).contiguous().transpose(1, 2) for each in qkv(*path))
-    q[0, 0, 0, 0] = nan
     for features in (set(), {"amx_bf16"}):
         why = kc.explain("attention", q, k, v, **options, assume=kc.Device("cpu", features=features))
         assert why.chosen.name == ("torch" if by_torch and features else "portable")
     with kc.use(kernels=[replace(each, features=()) for each in TORCH_ROUTES["attention"]]):
         assert_matches("attention", kc.ops.attention(q, k, v, **options), q, k, v, **options)
+
+
+@pytest.mark.parametrize("name", "qkv")
+@pytest.mark.parametrize("value", [nan, inf])
+def test_the_torch_route_neither_hides_nor_spreads_a_value_that_is_not_finite(name, value):
+    given = {key: each.bfloat16() for key, each in zip("qkv", qkv(70, 1, 70), strict=True)}
+    given["q"][..., 3] = given["k"][..., 3] = 1
+    given[name][0, 0, 50, 3] = value
+    with kc.use(kernels=[replace(each, features=()) for each in TORCH_ROUTES["attention"]]):
+        assert kc.explain("attention", **given, causal=True).chosen.name == "torch"
+        spoilt = kc.ops.attention(**given, causal=True).isfinite().logical_not().any(-1)
+    assert spoilt[0, 0].nonzero().flatten().tolist() == ([50] if name == "q" else list(range(50, 70)))
