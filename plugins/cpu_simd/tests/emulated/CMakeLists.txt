@@ -5,6 +5,7 @@ project(kernel_core_cpu_simd_emulated LANGUAGES CXX)
 
 include(../../kernels.cmake)
 file(GLOB runtime CONFIGURE_DEPENDS ${kc_sources}/runtime/*.cpp)
+list(TRANSFORM runtime REPLACE ".*/caches.cpp$" ${CMAKE_CURRENT_SOURCE_DIR}/small_cache.cpp)
 
 if(MODE STREQUAL arm)
   foreach(source IN LISTS runtime)

@@ -7,6 +7,7 @@ import os
 import platform
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -16,6 +17,7 @@ from kernel_core_cpu_simd import _kernels, _native
 import kernel_core as kc
 from kernel_core.testing import assert_conforms, assert_matches
 
+from .. import test_products as products
 from ..test_attention import assert_generated_calls_match
 from ..test_sources import assert_accurate, compile_for
 from .builds import ARM_COMPILER, ROOT, SOURCES, build, require, run
@@ -139,6 +141,49 @@ def test_conforms(machines, mode, op):
 def test_tiles_of_every_size_meet_every_mask(machines, mode, op):
     (attention,) = [fn for name, *_, fn in machines.variants(mode) if name == op]
     assert_generated_calls_match(attention, 60 if mode == "neon" else 150)
+
+
+def finder(machines, mode):
+    """Like the `native` fixture."""
+    return {op: fn for op, *_, fn in machines.variants(mode)}.__getitem__
+
+
+@pytest.mark.parametrize("op", ["linear", "quantized_linear", "quantized_matmul"])
+@pytest.mark.parametrize("mode", grouped("neon", "avx512", "sanitized"))
+def test_products_at_every_tile_size(machines, mode, op):
+    """Tiles differ between instruction sets, and the quick cases are too small to fill the widest."""
+    native = finder(machines, mode)
+    if op == "quantized_linear":
+        for bits, rounded in product((8, 4), (False, True)):
+            products.test_quantized_linear_at_every_tile_and_group_size(native, bits, rounded)
+        for bits, rows in product((8, 4), (1, 9)):
+            products.test_extreme_codes_and_levels_are_summed_exactly(native, bits, rows)
+        return
+    for layout in ("dense", "transposed"):
+        getattr(products, f"test_{op}_at_every_tile_size")(native, layout)
+    if op == "quantized_matmul":
+        for rows, transposed in product((1, 9), (False, True)):
+            products.test_int8_extremes_are_exact_for_few_rows_and_many(native, rows, transposed)
+
+
+STREAMING = {
+    "add_rms_norm": lambda x, row: (x, x, row),
+    "gated_activation": lambda x, row: (x, x),
+    "layer_norm": lambda x, row: (x, row, row),
+    "rms_norm": lambda x, row: (x, row),
+    "rope": lambda x, row: (x, *row.chunk(2)),
+    "softmax": lambda x, row: (x,),
+}
+
+
+@pytest.mark.parametrize("op", STREAMING)
+@pytest.mark.parametrize("mode", grouped("neon", "avx512", "sanitized"))
+def test_streamed_outputs(machines, mode, op):
+    """These outgrow small_cache.cpp. Rows of 1032 elements start at each multiple of 16 or 32 bytes in a line."""
+    torch.manual_seed(0)
+    for dtype, width in product(products.FLOATS, (128, 1032, 4128)):
+        arguments = STREAMING[op](torch.randn(17, width).to(dtype), torch.randn(width).to(dtype))
+        assert_matches(op, finder(machines, mode)(op)(*arguments), *arguments)
 
 
 @pytest.mark.parametrize("mode", grouped("nehalem", "haswell"))

@@ -68,6 +68,12 @@ inline void store_masked(void* target, uint64_t mask, Vector value) {
   copy_masked<Bytes>(target, &value, mask);
 }
 
+// The instruction faults on an address that is not a multiple of 64.
+inline void streamed(float* target, __m512 v) {
+  if (reinterpret_cast<uintptr_t>(target) % 64) __builtin_trap();
+  __builtin_memcpy(target, &v, sizeof v);
+}
+
 inline __m512 from_half(__m256i v) {
   return by_halves<__m512, __m128i>(v, [](__m128i half) { return _mm256_cvtph_ps(half); });
 }
@@ -107,7 +113,7 @@ constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 #undef _mm512_permute_ps
 #undef _mm512_permutex2var_ps
 #define _mm512_permutex2var_ps simde_mm512_permutex2var_ps  // its own macro splits an argument in braces
-#define _mm512_stream_ps(target, v) (*reinterpret_cast<__m512*>(target) = (v))
+#define _mm512_stream_ps(target, v) gaps::streamed(target, v)
 #define _mm512_cvtph_ps gaps::from_half
 #define _mm512_cvtps_ph(v, rounding) gaps::to_half<rounding>(v)
 #define _mm512_cvtps_epi32 gaps::rounded
