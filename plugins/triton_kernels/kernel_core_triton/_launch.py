@@ -1,5 +1,6 @@
 """The one place where a Triton kernel is started."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,6 +8,11 @@ import torch
 import kernel_core as kc
 
 from ._target import Target
+
+# The driver's words for the state of the device, the memory or a capture. Triton raises them all as RuntimeError.
+_DEVICE_FAULT = re.compile(
+    r"Triton Error \[(CUDA|HIP)\].*(device-side assert|illegal|misaligned|launch fail|timed out|out of memory|captur)"
+)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -35,8 +41,10 @@ def launch(kernel: Any, target: Target, programs: int, first: torch.Tensor, /, *
         else:
             kernel.run(first, *args, grid=(programs,), warmup=False, **options)
     except Exception as error:
-        # No type marks a failed build: compilers, linkers and the driver's loader each raise their own. A kernel's own
-        # faults come later, from the device, and are not caught here.
+        # An earlier kernel's fault comes out of the next launch, and says nothing about this kernel.
+        if isinstance(error, (torch.AcceleratorError, torch.OutOfMemoryError)) or _DEVICE_FAULT.search(str(error)):
+            raise
+        # No type marks a failed build: compilers, linkers and the driver's loader each raise their own.
         cause = (str(error).strip() or "no message").splitlines()[-1]
         raise kc.KernelUnavailable(
             f"Triton could not build or load a kernel for {target.arch} ({type(error).__name__}: {cause:.300})"

@@ -70,6 +70,27 @@ def test_a_failed_build_names_its_cause_and_restores_the_device(current):
     assert current == [0]
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Triton Error [CUDA]: device-side assert triggered"),
+        RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered"),
+        RuntimeError("Triton Error [CUDA]: operation failed due to a previous error during capture"),
+        RuntimeError("Triton Error [HIP]:  Code: 2, Messsage: out of memory"),
+        torch.AcceleratorError("CUDA error: unspecified launch failure"),
+    ],
+)
+def test_the_devices_own_error_reaches_the_caller_and_is_no_failed_build(current, error):
+    with pytest.raises(RuntimeError) as raised:
+        launch(failing(error), TARGET, 1, on(0))
+    assert raised.value is error
+
+
+def test_a_binary_that_the_driver_rejects_is_a_failed_build(current):
+    with pytest.raises(kc.KernelUnavailable, match="image is invalid"):
+        launch(failing(RuntimeError("Triton Error [CUDA]: device kernel image is invalid")), TARGET, 1, on(0))
+
+
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.data(), st.lists(st.integers(1, 3), min_size=1, max_size=5))
 def test_merged_rows_lie_where_the_tensors_rows_do(data, shape):
