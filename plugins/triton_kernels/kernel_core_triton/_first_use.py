@@ -20,6 +20,7 @@ from ._target import Target
 # Of a result's largest value, by the coarsest dtype in the call: eight roundings, or in float32 a sum in any order.
 _ALLOWED = {torch.bfloat16: 3.2e-2, torch.float16: 4e-3, torch.float32: 2e-5}
 _MOST_VARIANTS = 4096
+_FEW_VALUES = 64
 
 
 class _Mismatch(kc.KernelUnavailable):
@@ -80,10 +81,8 @@ class GuardedLauncher:
 
     def _variant(self, target: Target, arguments: dict[str, Any]) -> Hashable:
         """Roughly what Triton compiles anew for: dtypes, options, gradients, and the tile that the sizes choose."""
-        shape, recording = arguments[self._parameters[0]].shape, torch.is_grad_enabled()
-        kinds: list[Hashable] = [target.arch, (shape[-1] - 1).bit_length() if shape else 0]
-        if self._op.startswith("quantized"):
-            kinds.append((min(prod(shape[:-1]), MATRIX_ROWS) - 1).bit_length())
+        recording = torch.is_grad_enabled()
+        kinds: list[Hashable] = [target.arch, _route(self._op, arguments[self._parameters[0]].shape, arguments)]
         for name in self._parameters:
             value = arguments[name]
             if isinstance(value, Tensor):
@@ -114,6 +113,27 @@ class GuardedLauncher:
                         raise _Mismatch(
                             f"{self._op} disagreed with the reference in {name}, when first used on {target.arch}"
                         )
+
+
+def _route(op: str, shape: torch.Size, arguments: dict[str, Any]) -> Hashable:
+    """What the sizes choose of a kernel's code. The number of keys is no part of it, since it grows with each token."""
+    width = (shape[arguments.get("dim", -1)] - 1).bit_length() if shape else 0
+    if op == "attention":
+        v, mask = arguments["v"], arguments["mask"]
+        return shape[3], v.shape[3], shape[1], v.shape[1], _varying(mask, 4)[1:3]
+    if op == "rope":
+        return shape[-1], arguments["cos"].shape[-1]
+    if not op.startswith("quantized"):
+        return width
+    rows = (min(prod(shape[:-1]), MATRIX_ROWS) - 1).bit_length()
+    if op == "quantized_linear":
+        return width, rows
+    return width, rows, *[_varying(arguments[name], 2) for name in ("a_scale", "a_zero", "b_scale", "b_zero")]
+
+
+def _varying(tensor: Tensor | None, rank: int) -> tuple[bool, ...]:
+    """For each dimension, whether the tensor has more than one entry along it."""
+    return () if tensor is None else (*[False] * (rank - tensor.ndim), *[size > 1 for size in tensor.shape])
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -152,4 +172,6 @@ def _is_close(found: Tensor, true: Tensor, allowed: float) -> bool:
     if found.shape != true.shape or not true.numel():
         return found.shape == true.shape
     error, peak = (found.detach().cpu().double() - true.detach()).abs().max(), true.detach().abs().max()
-    return bool(error <= allowed * peak + 1e-5)  # the constant is for gradients that cancel to nothing
+    # The gradients of very narrow rows cancel to nothing. In a wide softmax, this floor would exceed most true values.
+    floor = 1e-5 if true.numel() <= _FEW_VALUES else 0.0
+    return bool(error <= allowed * peak + floor)

@@ -1,5 +1,6 @@
 """The guard around a launcher. Plain torch stands in for Triton here, so that faults can be planted."""
 
+import inspect
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from gpu_check import cards
 from kernel_core_triton import _failures, _first_use, declare_kernels
+from kernel_core_triton._reference import definition
 from torch.utils.checkpoint import checkpoint
 
 import kernel_core as kc
@@ -117,6 +119,90 @@ def test_a_misspelt_setting_is_an_error(guarded, monkeypatch):
     guarded(right)
     with pytest.raises(kc.ArgumentError, match="KERNEL_CORE_GPU_CHECK: got 'never', expected 1, 0 or debug"):
         served_by(X)
+
+
+def standing_in(op, launcher, name="triton"):
+    """Calls the real guard of one kernel, with `launcher` inside it and the op's defaults for what is left out."""
+    (kernel,) = [each for each in declare_kernels(op, lambda _: cards.target_for("sm_90"), "blas") if each.name == name]
+    kernel.fn._launcher = lambda _, **arguments: launcher(**arguments)
+
+    def call(*args, **kwargs):
+        bound = inspect.signature(definition(op)).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return kernel.fn(**bound.arguments)
+
+    return call
+
+
+def assert_found_wrong(call, *args, **kwargs):
+    with pytest.warns(kc.PluginWarning), pytest.raises(kc.KernelUnavailable, match="disagreed"):
+        call(*args, **kwargs)
+
+
+@pytest.mark.usefixtures("guarded")
+def test_a_small_fault_in_a_softmax_over_a_vocabulary_is_found():
+    assert_found_wrong(standing_in("softmax", lambda x, dim: x.softmax(dim) * 1.001), torch.zeros(1, 50_257))
+
+
+Q, A, B = torch.ones(1, 4, 3, 16), torch.ones(3, 8), torch.ones(8, 5, dtype=torch.int8)
+QKV, FLAGS = dict(q=Q, k=Q, v=Q), torch.ones(3, 3, dtype=torch.bool)
+
+
+@pytest.mark.usefixtures("guarded")
+@pytest.mark.parametrize(
+    ("op", "first", "change"),
+    [
+        ("attention", dict(QKV, mask=FLAGS[0]), dict(mask=FLAGS)),
+        ("attention", QKV, dict(k=Q[:, :2], v=Q[:, :2])),
+        ("attention", QKV, dict(v=Q[..., :8])),
+        ("quantized_matmul", dict(a=A, b=B, b_scale=torch.ones(1, 5)), dict(b_scale=torch.ones(8, 1))),
+        ("rope", dict(x=A, cos=A[:, :4], sin=A[:, :4]), dict(cos=A[:, :2], sin=A[:, :2])),
+        ("softmax", dict(x=A, dim=0), dict(x=torch.ones(5000, 8))),
+    ],
+)
+def test_sizes_that_choose_other_code_are_checked_anew(op, first, change):
+    factor = [1]
+    call = standing_in(
+        op, lambda **each: definition(op)(**each) * factor[0], "tiled" if op == "attention" else "triton"
+    )
+    call(**first)
+    factor[0] = 2
+    call(**first)
+    assert_found_wrong(call, **first | change)
+
+
+@pytest.mark.usefixtures("guarded")
+def test_a_growing_cache_is_checked_once():
+    calls = []
+    call = standing_in("attention", lambda **each: calls.append(1) or definition("attention")(**each), "decode")
+    for keys in range(1, 20):
+        cache = torch.ones(1, 2, keys, 16)
+        call(Q[:, :, :1], cache, cache, torch.ones(1, 1, 1, keys, dtype=torch.bool))
+    assert len(calls) == 19 + 2  # the check has a short cache and a long one
+
+
+@pytest.mark.usefixtures("guarded")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("width", [0, 1, 2, 3, 13, 50_257])
+def test_rounding_and_another_default_device_raise_no_alarm(width, dtype):
+    x, vector = torch.ones(2, width, dtype=dtype, requires_grad=True), torch.ones(width, requires_grad=True)
+    calls = {
+        "rms_norm": (x, vector),
+        "add_rms_norm": (x, x, vector),
+        "layer_norm": (x, vector, vector),
+        "softmax": (x,),
+        "gated_activation": (x, x),
+        "rope": (x, x[:, : width // 2], x[:, : width // 2]),
+        "cross_entropy": (x[:0], torch.zeros(0, dtype=torch.int64)),
+        "quantized_matmul": (x.detach(), torch.ones(width, 3, dtype=torch.int8)),
+        "quantized_linear": (x.detach(), kc.quantize(torch.ones(3, width), 4)),
+        "attention": [x.detach()[None, None, :, :16]] * 3,
+    }
+    for op, args in calls.items():
+        call = standing_in(op, definition(op), "tiled" if op in ("attention", "quantized_linear") else "triton")
+        with torch.device("meta"):
+            result = call(*args)
+        torch.testing.assert_close(result, definition(op)(*args), equal_nan=True)
 
 
 def no_float32_build(x, **rest):
