@@ -81,11 +81,19 @@ def run_shards(
             process.kill()
 
 
+def full_precision_products() -> None:
+    """`linear` follows torch's settings, which by default let cuBLAS add the parts of a split sum in 16 bits."""
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on
+
+
 def _work(place: Place, shard: Shard, channel: Connection) -> None:
     os.setpgid(0, 0)
     os.environ["KERNEL_CORE_GPU_CHECK"] = "debug"  # a kernel that fails to build must fail, not decline
     torch.set_num_threads(1)
     place.prepare()
+    full_precision_products()
     # On a GPU this process is the isolation. On the CPU the suite forks again, and adds guard pages.
     options: dict[str, Any] = dict(device=place.device, isolate=place.device is None, timeout=None)
     name = f"{place.name}/{shard.kernel}" if shard.kernel else place.name

@@ -80,7 +80,8 @@ def markdown(findings: Findings) -> str:
     parts = [
         f"# kernel-core on {findings.machine['card']}: {findings.verdict()}",
         "\n".join(f"- {name}: {value}" for name, value in findings.machine.items()),
-        f"## Conformance\n\n{len(findings.outcomes)} of {len(findings.planned)} shards ended.",
+        f"## Conformance\n\n{len(findings.outcomes)} of {len(findings.planned)} shards ended. "
+        "They run with torch's TF32 and reduced-precision reductions off; the timings keep its settings.",
         _conformance(findings),
         "## Speed",
         "In bfloat16; the median of replayed graphs, which take turns over copies of the inputs. Training is "
