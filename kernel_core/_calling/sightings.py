@@ -1,5 +1,6 @@
 """Which kernels served which calls: what a trace needs to pin them."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -64,9 +65,10 @@ class Sightings:
         for case, seen in self._cases.items():
             ranked = [each for each in seen.order if each in seen.kernels]
             choices[case] = (tuple(dict.fromkeys(ranked + seen.kernels)), seen.example)
-        write_profile(path, self._workload.sections(choices))
+        if choices or not os.path.exists(path):
+            write_profile(path, self._workload.sections(choices))
         if not choices:
-            warn_caller(f"the profile {path} pins nothing: the trace saw no call to pin", ProfileWarning)
+            warn_caller(f"the trace pins nothing: it saw no call to pin. An earlier {path} is kept", ProfileWarning)
 
 
 def device_of(call: Call) -> torch.device:

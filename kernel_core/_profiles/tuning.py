@@ -1,6 +1,7 @@
 """From a workload to a profile: record, hold the contests while time lasts, and write the winners."""
 
 import inspect
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -41,7 +42,8 @@ def tuned(fn: Callable[[], object], path: str, budget: float, progress: bool) ->
     results = [_result(each, _faults(each.entry, contests)) for each in contests]
     # The backends of calls that were not tuned are recorded too, or strict mode would leave those to the reference.
     untuned = [each.default.partition("/")[0] for each in results if each.skipped and each.default not in each.rejected]
-    write_profile(path, recorder.workload.sections(_choices(entries, results)), untuned)
+    if results or not os.path.exists(path):
+        write_profile(path, recorder.workload.sections(_choices(entries, results)), untuned)
     tuning = Tuning(path, tuple(results))
     say(summary(tuning))
     _warn(tuning)
@@ -134,6 +136,6 @@ def _warn(tuning: Tuning) -> None:
     for reason, count in Counter(each.skipped for each in tuning.results if each.skipped).items():
         messages.append(f"the profile {tuning.path} leaves out {count} of {len(tuning.results)} ranges: {reason}")
     if not tuning.results:
-        messages.append(f"the profile {tuning.path} pins nothing: fn() called no op in this thread")
+        messages.append(f"tune pins nothing: fn() called no op in this thread. An earlier {tuning.path} is kept")
     for message in messages:
         warn_caller(message, ProfileWarning)

@@ -346,3 +346,14 @@ def test_bad_input_is_named_before_the_workload_runs(path):
         kc.tune(lambda: (kc.ops.softmax(X) for _ in range(2)), path)
     with pytest.warns(kc.ProfileWarning, match="pins nothing"):
         kc.tune(lambda: None, path)
+
+
+@pytest.mark.parametrize("write", [lambda path: kc.tune(lambda: None, path), lambda path: kc.trace().save(path)])
+def test_a_workload_without_calls_does_not_wipe_an_earlier_profile(path, write):
+    with kc.trace() as trace:
+        kc.ops.softmax(X)
+    trace.save(path)
+    before = path.read_bytes()
+    with pytest.warns(kc.ProfileWarning, match="pins nothing.*is kept"):
+        write(path)
+    assert path.read_bytes() == before
