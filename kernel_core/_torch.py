@@ -147,6 +147,9 @@ def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
+# The method with which nn.DataParallel makes a module's shallow copy for each device.
+REPLICATE = "_replicate_for_data_parallel"
+
 GLOBAL_HOOK_TABLES: tuple[dict[int, Any], ...] = (
     torch.nn.modules.module._global_forward_pre_hooks,
     torch.nn.modules.module._global_forward_hooks,

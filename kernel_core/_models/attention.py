@@ -41,9 +41,12 @@ class Attention(Replacement):
         super().__setstate__(state)
         self._wire(type(self.module))
 
+    def current(self) -> bool:
+        return super().current() and all(self._globals.get(name) is value for name, value in self._checked)
+
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         # Dynamo looks a function's globals up in the function's module.
-        if torch.compiler.is_dynamo_compiling() or type(self.module).forward is not self._method:
+        if torch.compiler.is_dynamo_compiling():
             return self.own(*args, **kwargs)
         for name, value in self._checked:
             if self._globals.get(name) is not value:  # patched since

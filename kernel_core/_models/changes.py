@@ -11,7 +11,7 @@ from .._selection.settings import Kernels, Use, layer_of
 from . import quantizing
 from .packed import PackedWeight
 from .probes import isolated
-from .replacement import Replacement, is_patched, replacements_on
+from .replacement import Replacement, install, is_patched, replacements_on
 from .reports import RECORD, Record, checked_model
 from .survey import holds_pretrained, survey, transformers_problem
 
@@ -81,7 +81,7 @@ def kernelize(
     _strip(model)
     quantizing.commit(chosen, packed)
     for replacement in replacements:
-        vars(replacement.module)[replacement.attribute] = replacement
+        install(replacement)
     vars(model)[RECORD] = record
     if checkpoints:
         checkpoints()
@@ -95,7 +95,7 @@ def restore(model: _M) -> _M:
     quantized = [each for module in model.modules() if _is_quantized(module) for each in replacements_on(module)]
     _strip(model)
     for replacement in quantized:
-        vars(replacement.module)[replacement.attribute] = replacement
+        install(replacement)
     for module, record in records.items():
         if record.quantize:
             vars(module)[RECORD] = Record(quantize=record.quantize)

@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._errors import ArgumentError
 from .._quantized import LAYOUT_VERSION, QuantizedWeight, stored_shapes
+from .._torch import module_tables
 from . import quantizing
 from .changes import kernelize
 from .packed import SUFFIXES, PackedWeight, loaded
@@ -40,11 +41,17 @@ def declaring(model: nn.Module, chosen: list[Target], quantize: str | None, skip
             inside = [
                 name[len(prefix) :].lstrip(".") for name in skip if f"{name}.".startswith(prefix and f"{prefix}.")
             ]
-            config.quantization_config = Quantization(quantize, inside, _never_tied(module))
+            floats = [name for name, each in module.named_modules() if each not in layers and _holds_a_matrix(each)]
+            config.quantization_config = Quantization(LAYOUT_VERSION, quantize, floats, inside, _never_tied(module))
     for module in model.modules():
         configs = [(name, value) for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)]
         changes += [(module, name, copies[id(value)]) for name, value in configs if id(value) in copies]
     return lambda: _apply(changes)
+
+
+def _holds_a_matrix(module: nn.Module) -> bool:
+    weight = module_tables(module)[0].get("weight")
+    return weight is not None and not nn.parameter.is_lazy(weight) and weight.ndim == 2
 
 
 def _never_tied(model: PreTrainedModel) -> list[str]:
@@ -78,13 +85,23 @@ def _apply(changes: list[tuple[nn.Module, str, object]]) -> None:
 
 @register_quantization_config(METHOD)
 class Quantization(QuantizationConfigMixin):
-    """The "quantization_config" of a saved model's config.json."""
+    """The "quantization_config" of a saved model's config.json.
+
+    `floats` names the layers whose matrices are not quantized, `skip` the modules that `kernelize` is to spare, and
+    `untied` the weights that the config ties in vain. The loader checks them, after the version.
+    """
 
     def __init__(
-        self, quantize: str | None, skip: list[str], untied: list[str], layout: int = LAYOUT_VERSION, **rest: object
+        self,
+        layout: Any = None,
+        quantize: Any = None,
+        floats: Any = None,
+        skip: Any = None,
+        untied: Any = None,
+        **rest: object,
     ) -> None:
         self.quant_method: Any = METHOD
-        self.quantize, self.skip, self.untied, self.layout = quantize, skip, untied, layout
+        self.layout, self.quantize, self.floats, self.skip, self.untied = layout, quantize, floats, skip, untied
 
 
 @register_quantizer(METHOD)
@@ -97,11 +114,18 @@ class Loader(HfQuantizer):
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         settings = self.quantization_config
-        if settings.layout != LAYOUT_VERSION or settings.quantize not in quantizing.BITS:
+        if settings.layout != LAYOUT_VERSION or str(settings.quantize) not in quantizing.BITS:
             raise ArgumentError(
                 f"from_pretrained: the weights are {settings.quantize} in layout version {settings.layout}, and this "
                 f"kernel-core reads int8 and int4 in version {LAYOUT_VERSION}. Upgrade kernel-core, or quantize again."
             )
+        for field in ("floats", "skip", "untied"):
+            names = getattr(settings, field)
+            if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
+                raise ArgumentError(
+                    f"from_pretrained: config.json's quantization_config has {names!r} for '{field}', expected a list "
+                    "of names. The file is damaged: quantize and save the model again."
+                )
         devices = set((kwargs.get("device_map") or {}).values())
         if len(devices) > 1 or "disk" in devices:
             raise ArgumentError(f"from_pretrained: a quantized model loads onto one device; got {devices}")
@@ -116,9 +140,13 @@ class Loader(HfQuantizer):
         paths = dict(model.named_modules(remove_duplicate=False))
         # A base model loads a checkpoint that was saved with a head, and the other way round.
         prefix = f"{model.base_model_prefix}."
-        spellings = [(name, name.removeprefix(prefix), prefix + name) for name in settings.skip]
-        self._skip = [name for names in spellings for name in dict.fromkeys(names) if name in paths]
-        skipped = {each for name in self._skip for each in paths[name].modules()}
+
+        def present(names: list[str]) -> list[str]:
+            spellings = (each for name in names for each in (name, name.removeprefix(prefix), prefix + name))
+            return [name for name in dict.fromkeys(spellings) if name in paths]
+
+        self._skip = present(settings.skip)
+        skipped = {paths[name] for name in present(settings.floats)}
         found = isolated(lambda: survey(model, skipped, routes=False)).found
         chosen, _ = quantizing.targets(model, quantizing.BITS[str(settings.quantize)], found, skipped)
         layers = {layer for target in chosen for layer in target.layers}

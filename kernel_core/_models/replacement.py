@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from .._selection.settings import Use
+from .._torch import REPLICATE
 
 
 class Mismatch(Exception):
@@ -29,8 +30,15 @@ class Replacement:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self._probed = type(module).forward
+
+    def current(self) -> bool:
+        """Whether the class's code is still what was probed: users patch classes, and assign `__class__`."""
+        return type(self.module).forward is self._probed
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self.module).forward is not self._probed:
+            return (self.own if self.registry is None else self.registry(self.own))(*args, **kwargs)
         if self._scoped is None:
             return self.run(*args, **kwargs)
         return self._scoped(*args, **kwargs)
@@ -65,11 +73,30 @@ class Replacement:
 
     def __getstate__(self) -> dict[str, Any]:
         """Attributes with a leading underscore are derived from the others."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return state if self.current() else state | {"_probed": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._probed = type(state["module"]).forward
         vars(self).update(state)
         self.carry(self.registry)
+
+
+class Replicator(Replacement):
+    """Gives nn.DataParallel replicas that run their own code: a replacement would run the original's weights."""
+
+    attribute = REPLICATE
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        replica = self.own(*args, **kwargs)
+        for name in [name for name, value in vars(replica).items() if isinstance(value, Replacement)]:
+            del vars(replica)[name]
+        return replica
+
+
+def install(replacement: Replacement) -> None:
+    for each in (replacement, Replicator(replacement.module)):
+        vars(each.module)[each.attribute] = each
 
 
 # Makes the replacement for any module like the one that was probed.
@@ -77,7 +104,7 @@ Recipe = Callable[[nn.Module], Replacement]
 
 
 def replacements_on(module: nn.Module) -> list[Replacement]:
-    return [value for value in vars(module).values() if isinstance(value, Replacement)]
+    return [each for each in vars(module).values() if isinstance(each, Replacement) and type(each) is not Replicator]
 
 
 def is_patched(module: nn.Module, attribute: str = "forward") -> bool:

@@ -81,7 +81,11 @@ def report(model: nn.Module) -> Report:
     modules = dict(model.named_modules())
     for name, module in modules.items():
         kind = type(module).__name__
-        replaced += [Entry(name, kind, each.kind, each.describe()) for each in replacements_on(module)]
+        for each in replacements_on(module):
+            if each.current():
+                replaced.append(Entry(name, kind, each.kind, each.describe()))
+            else:
+                left.append(Entry(name, kind, each.kind, "its code, or that of a part, has changed since kernelize"))
         if isinstance(module, nn.Embedding) and isinstance(weight := module.weight, PackedWeight):
             replaced.append(Entry(name, kind, "embedding", f"rows of an int{weight.bits} weight"))
         for inner, subject, reason in vars(module).get(RECORD, Record()).left:

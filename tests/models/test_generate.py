@@ -175,3 +175,15 @@ def test_layers_that_share_a_dispatch_still_get_only_kernels_that_accept_their_c
 def test_a_trace_counts_every_layer_of_every_token(build, ids, blocks, traced):
     calls = traced(kc.kernelize(build()).generate, ids, max_new_tokens=4, min_new_tokens=4)[1]
     assert calls["attention_block"] == calls["mlp_block"] == 8
+
+
+def test_a_loop_that_is_patched_into_transformers_runs(build, ids, monkeypatch):
+    model = kc.kernelize(build())
+    monkeypatch.setattr(transformers.GenerationMixin, "_sample", lambda *args, **kwargs: "patched")
+    assert model.generate(ids, max_new_tokens=2) == "patched"
+
+
+def test_a_config_object_may_ask_for_hidden_states(build, ids):
+    config = transformers.GenerationConfig(max_new_tokens=2, return_dict_in_generate=True, output_hidden_states=True)
+    theirs, ours = both(build(), inputs=ids, generation_config=config)
+    assert_close(ours.hidden_states, theirs.hidden_states, **CLOSE)

@@ -214,3 +214,17 @@ def test_with_another_version_of_transformers_the_modules_are_replaced_and_the_r
     report = kc.report(kc.kernelize(model))
     assert "norm" in {entry.kind for entry in report.replaced}
     assert [entry.kind for entry in report.left if "4.57.1" in entry.detail] == ["fast route"]
+
+
+def test_a_replica_for_data_parallel_runs_its_own_weights(build, ids):
+    def halved_replica(module):
+        """As torch.nn.parallel.replicate, which needs GPUs, builds one."""
+        replica = module._replicate_for_data_parallel()
+        for name, child in module.named_children():
+            setattr(replica, name, halved_replica(child))
+        for name, parameter in module._parameters.items():
+            setattr(replica, name, None if parameter is None else parameter / 2)
+        return replica
+
+    model = copy.deepcopy(kc.kernelize(build()))
+    assert_close(halved_replica(model)(ids).logits, halved_replica(build())(ids).logits, **CLOSE)

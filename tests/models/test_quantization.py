@@ -224,3 +224,40 @@ def test_weights_that_the_config_ties_but_that_differ_stay_apart_when_loaded(bui
     model.lm_head.weight = nn.Parameter(model.lm_head.weight.flip(0))
     kc.kernelize(model, quantize="int8").save_pretrained(tmp_path)
     assert torch.equal(type(model).from_pretrained(tmp_path)(ids).logits, model(ids).logits)
+
+
+def in_two_steps(model):
+    kc.kernelize(model, quantize="int8", skip="lm_head")
+    kc.kernelize(model, quantize="int8", skip="layers.0")
+
+
+def with_a_patched_layer(model):
+    layer = model.model.layers[0].mlp.up_proj
+    layer.forward = layer.forward
+    kc.kernelize(model, quantize="int8")
+
+
+@pytest.mark.parametrize("quantize", [in_two_steps, with_a_patched_layer])
+def test_a_checkpoint_says_which_layers_are_float_whatever_the_cause(quantize, build, tmp_path):
+    model = build()
+    quantize(model)
+    model.save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_damaged_checkpoint_is_refused_with_the_cause(build, tmp_path):
+    model = kc.kernelize(build(), quantize="int8")
+    model.save_pretrained(tmp_path)
+    state = model.state_dict() | {"model.norm.weight": torch.ones(1)}  # which would broadcast
+    safetensors.save_file(state, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    settings = config["quantization_config"]
+    for changed, message in (
+        ({"quant_method": "kernel_core", "layout": 2}, "layout version 2"),
+        (settings | {"floats": "lm_head"}, "'lm_head' for 'floats', expected a list"),
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": changed}))
+        with pytest.raises(kc.ArgumentError, match=message):
+            type(model).from_pretrained(tmp_path)

@@ -1,5 +1,7 @@
 import copy
+import functools
 import pickle
+import sys
 
 import pytest
 import torch
@@ -237,3 +239,84 @@ def test_a_skipped_layer_runs_its_own_code_among_the_blocks(build, batch, blocks
     model = kc.kernelize(build("mistral"), skip="layers.0")
     assert_close(model.generate(**batch, **options).logits, expected, **CLOSE)
     assert blocks.calls.count("mlp_block") == 4
+
+
+def negated(function):
+    return lambda *args, **kwargs: -function(*args, **kwargs)
+
+
+def patch_class(part):
+    return lambda model, patch: patch.setattr(type(part(model)), "forward", negated(type(part(model)).forward))
+
+
+def assign_class(model, patch):
+    kind = type(layer(model).mlp)
+    layer(model).mlp.__class__ = type("Negated", (kind,), {"forward": negated(kind.forward)})
+
+
+def patch_attention_function(model, patch):
+    table = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    stock = table["sdpa"]
+    patch.setitem(table._global_mapping, "sdpa", lambda *args, **kwargs: (-stock(*args, **kwargs)[0], None))
+
+
+def patch_head(model, patch):
+    stock = type(model).forward
+
+    @functools.wraps(stock)
+    def forward(*args, **kwargs):
+        out = stock(*args, **kwargs)
+        out.logits = -out.logits
+        return out
+
+    patch.setattr(type(model), "forward", forward)
+
+
+PATCHES = {
+    "the MLP's class": patch_class(lambda m: layer(m).mlp),
+    "the norm's class": patch_class(lambda m: m.model.norm),
+    "the layer's class": patch_class(layer),
+    "the model's class": patch_head,
+    "__class__": assign_class,
+    "the rotation": lambda m, patch: patch.setattr(
+        sys.modules[type(m).__module__], "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)
+    ),
+    "the attention function": patch_attention_function,
+    "is_causal": lambda m, patch: setattr(m.model.layers[0].self_attn, "is_causal", False),
+    "an embedding with no weight": lambda m, patch: m.set_input_embeddings(
+        nn.Sequential(m.get_input_embeddings(), Doubled())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_code_that_is_patched_after_kernelize_runs_in_the_model_and_in_its_copies(name, build, ids, monkeypatch):
+    def logits(model):
+        return torch.stack(
+            model.generate(ids, max_new_tokens=3, return_dict_in_generate=True, output_logits=True).logits
+        )
+
+    model = kc.kernelize(build())
+    before = logits(model)
+    PATCHES[name](model, monkeypatch)
+    ours = logits(model), logits(copy.deepcopy(model))
+    expected = logits(kc.restore(model))
+    assert not torch.allclose(expected, before, **CLOSE)
+    assert_close(ours, (expected, expected), **CLOSE)
+
+
+def test_the_route_comes_back_when_a_patch_is_undone(build, ids, blocks, monkeypatch):
+    model = kc.kernelize(build())
+    with monkeypatch.context() as patch:
+        PATCHES["the MLP's class"](model, patch)
+        model(ids)
+        assert {each.kind for each in kc.report(model).left if "changed" in each.detail} == {"gated MLP", "fast route"}
+    assert not blocks.calls
+    model(ids)
+    assert len(blocks.calls) == 4
+
+
+def test_attention_that_declares_a_cap_on_its_scores_gets_no_route(build):
+    model = build()
+    layer(model).self_attn.attn_logit_softcapping = 50.0
+    assert "fast route: its attention caps its scores" in str(kc.report(kc.kernelize(model)))

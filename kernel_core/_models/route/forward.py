@@ -15,7 +15,7 @@ from ..._torch import any_autocast, interception, module_tables
 from ..replacement import Mismatch, Replacement, is_patched
 from .blocks import best_way
 from .cache import Store, release, store_for
-from .layers import Arguments, Parts, Watch, arguments_of, inventory, settings_of
+from .layers import Arguments, Code, Parts, Watch, arguments_of, constants_of, inventory, settings_of
 from .repeats import Repeats
 
 INPUTS = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
@@ -54,6 +54,18 @@ class Route(Replacement):
         super().__init__(module)
         self.names, self.parts, self.heads, self.dim = names, parts, heads, dim
         self.settings, self.verified = settings_of(module), inventory(self._bypassed())
+        self.constants = constants_of(parts)
+        self._note_code()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._note_code()
+
+    def _note_code(self) -> None:
+        self._code = Code([self.module, *(module for module, _ in self.verified)])
+
+    def current(self) -> bool:
+        return super().current() and self._code.unchanged()
 
     def _bypassed(self) -> list[nn.Module]:
         return [getattr(self.module, self.names.layers), getattr(self.module, self.names.rotary)]
@@ -64,6 +76,8 @@ class Route(Replacement):
 
     def obstacle(self, *, hooks: bool = True) -> str | None:
         """What in the model's present state keeps every call off the route."""
+        if not self.current():
+            return "the layers' code differs from what kernelize saw"
         binding = self._binding
         if binding is None or not binding.watch.unchanged():
             binding = self._binding = self._bind()
@@ -82,6 +96,10 @@ class Route(Replacement):
                 watch.module(module)
         if inventory(self._bypassed()) != self.verified or is_patched(self._bypassed()[1]):
             return Binding(watch, "the layers differ from those that kernelize saw")
+        for module, name, value in self.constants:
+            watch.entries(vars(module), name)
+            if vars(module).get(name) != value:
+                return Binding(watch, f"a layer's {name} differs from what kernelize saw")
         window = vars(self.module.config).get("sliding_window")
         watch.entries(vars(self.module.config), "sliding_window")
         try:

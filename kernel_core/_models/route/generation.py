@@ -33,6 +33,7 @@ _METHODS = (
     "_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation",
     "_has_unfinished_sequences",
 )  # fmt: skip
+_STOCK = {name: getattr(GenerationMixin, name) for name in ("generate", *_METHODS)}
 # The options that Transformers' loop reads itself. All others act through processors and criteria.
 _OPTIONS = frozenset({
     "compile_config", "do_sample", "is_assistant", "output_attentions", "output_hidden_states", "output_logits",
@@ -79,7 +80,7 @@ class Generate(Replacement):
         model: Any = self.module
         if any(kwargs.get(name) is not None for name in _FOR_OTHER_LOOPS):
             return False
-        if any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in ("generate", *_METHODS)):
+        if any(getattr(type(model), name) is not method for name, method in _STOCK.items()):
             return False
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if not vars(model).keys().isdisjoint(_METHODS) or (distributed and torch.distributed.get_world_size() > 1):

@@ -1,11 +1,13 @@
 """A decoder's layers as arguments of the block ops, and the watch that tells when those are out of date."""
 
+import inspect
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._quantized import QuantizedWeight
 from ..._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables, module_tables
@@ -14,9 +16,13 @@ from ..mlps import GatedMLP
 from ..norms import Norm
 from ..packed import PackedWeight
 from ..replacement import Mismatch, is_patched
+from ..rewiring import globals_read
 
 # What the decoder's own forward reads from its config on each call.
 _SETTINGS = ("num_hidden_layers", "sliding_window", "layer_types", "is_causal", "_attn_implementation_internal")
+# A layer's attributes that the route reads anew, or that matter only in training.
+_FREE = ("training", "scaling", "gradient_checkpointing", "attention_dropout")
+_forward = attrgetter("forward")
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,17 @@ class Arguments(NamedTuple):
 def settings_of(decoder: nn.Module) -> list[Any]:
     held = vars(decoder.config)
     return [tuple(value) if isinstance(value := held.get(name), list) else value for name in _SETTINGS]
+
+
+def constants_of(layers: Sequence[Parts]) -> list[tuple[nn.Module, str, object]]:
+    """The plain attributes, such as `is_causal`, that the trial vouches for only at the values that it saw."""
+    return [
+        (module, name, value)
+        for parts in layers
+        for module in (parts.layer, parts.attention)
+        for name, value in vars(module).items()
+        if isinstance(value, (int, float, str, type(None))) and name not in _FREE and not name.startswith("_")
+    ]
 
 
 def inventory(roots: Sequence[nn.Module]) -> list[tuple[nn.Module, type]]:
@@ -78,6 +95,27 @@ class Watch:
 
     def hooked(self) -> bool:
         return any(self._hooks) and has_foreign_hooks(self._hooks)
+
+
+class Code:
+    """The modules' classes, their `forward`s and the globals that those read, to tell whether any was patched."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules, self._kinds = modules, list(map(type, modules))
+        self._distinct = list(dict.fromkeys(self._kinds))
+        self._methods = list(map(_forward, self._distinct))
+        self._sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        self._globals = Watch()
+        for method in self._methods:
+            self._globals.entries(getattr(inspect.unwrap(method), "__globals__", {}), *globals_read(method))
+
+    def unchanged(self) -> bool:
+        return (
+            list(map(type, self._modules)) == self._kinds
+            and list(map(_forward, self._distinct)) == self._methods
+            and ALL_ATTENTION_FUNCTIONS["sdpa"] is self._sdpa
+            and self._globals.unchanged()
+        )
 
 
 def arguments_of(parts: Parts, window: int | None, watch: Watch) -> Arguments:

@@ -103,6 +103,9 @@ def _parts(layer: nn.Module, sliding: bool, found: Found, skipped: Collection[nn
     if (len(norms), len(mlps), len(attentions)) != (2, 1, 1):
         raise Mismatch("a layer is not two norms, an attention and a gated MLP")
     attention, mlp = attentions[0], mlps[0]
+    # The trial's scores are too small to show a cap of the usual size.
+    if any("softcap" in name and value for name, value in vars(attention).items()):
+        raise Mismatch("its attention caps its scores")
     # Names and the order of declaration only suggest the roles; the trial decides.
     inside = sorted(attention.named_children(), key=lambda each: ("qkv" + each[0][0]).index(each[0][0]))
     linears = [each for _, child in inside if isinstance(each := found.get(child), Linear) and not each.transposed]

@@ -26,7 +26,7 @@ class Stepper:
         self.cache = inputs["cache"]
         self.mask: Any = inputs.get("attention_mask")
         self.first = inputs["position_ids"][..., -1:]
-        self.taken = 0
+        self.device, self.taken = model.device, 0
         self.repeats = Repeats() if undisturbed else None
         steady = getattr(getattr(route.module, route.names.rotary), "rope_type", None) in _STEADY_ROTATIONS
         self.ahead = _AHEAD if steady else 1
@@ -53,7 +53,7 @@ class Stepper:
         store = route.store(self.cache)
         if store is None:
             return None
-        x = _embed(getattr(route.module, route.names.embedding), input_ids, tokens)
+        x = _embed(getattr(route.module, route.names.embedding), input_ids, tokens, self.device)
         if not self.ready:
             positions = self.first.to(x.device) + torch.arange(self.taken, self.taken + self.ahead, device=x.device)
             # Position first, so that each token's tables are contiguous.
@@ -69,8 +69,8 @@ class Stepper:
         return None if hidden is None else getattr(self.model, self.head)(hidden)
 
 
-def _embed(embedding: nn.Module, input_ids: Tensor, tokens: list[int]) -> Tensor:
-    weight = embedding.weight
+def _embed(embedding: nn.Module, input_ids: Tensor, tokens: list[int], device: torch.device) -> Tensor:
+    weight = getattr(embedding, "weight", None)  # a wrapper, for a soft prompt say, has none
     if (
         isinstance(weight, PackedWeight)
         and len(tokens) == 1
@@ -80,5 +80,5 @@ def _embed(embedding: nn.Module, input_ids: Tensor, tokens: list[int]) -> Tensor
         plain = type(embedding) is nn.Embedding and "forward" not in vars(embedding)
         if plain and not any(hook_tables(embedding)):
             return weight.row(tokens[0]).view(1, 1, -1)
-    x: Tensor = embedding(input_ids[:, -1:].to(weight.device))  # type: ignore[arg-type]
+    x: Tensor = embedding(input_ids[:, -1:].to(getattr(weight, "device", device)))
     return x
