@@ -1,6 +1,7 @@
 """The chart of each op's speed beside eager torch."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -34,7 +35,7 @@ def draw(results: Sequence[Result], mean: float, machine: str, path: Path) -> No
     low, high = panels[0].get_xlim()
     ticks = [2.0**power for power in range(-6, 9) if low <= 2.0**power <= 1.3 * high]
     panels[0].set_xlim(min(low, 0.9), 1.3 * high)
-    panels[0].set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+    panels[0].set_xticks(ticks, [f"{Fraction(tick)}x" for tick in ticks])
     panels[0].xaxis.set_minor_locator(NullLocator())
     panels[0].set_yticks(range(len(ops)), ops)
     panels[0].set_ylim(len(ops) - 0.4, -0.6)

@@ -5,6 +5,7 @@ It needs `gguf` and `llama-cpp-python`, built for this CPU: `make bench-models` 
 
 import ctypes
 import importlib
+import time
 from pathlib import Path
 from typing import Any
 
@@ -86,14 +87,15 @@ class Peer:
         """For every position of one sequence."""
         return torch.from_numpy(self._step([tokens.tolist()], 0, every=True).copy())
 
-    def generate(self, prompts: torch.Tensor, count: int) -> torch.Tensor:
-        """Greedy tokens, `[batch, count]`."""
-        rows, position, steps = prompts.tolist(), 0, []
+    def timed(self, prompts: torch.Tensor, count: int) -> tuple[float, float]:
+        """Generates greedily; gives the seconds to the first token, and to the last."""
+        rows, position, start, seconds = prompts.tolist(), 0, time.perf_counter(), []
         for _ in range(count):
-            steps.append(self._step(rows, position).argmax(-1))
+            tokens = self._step(rows, position).argmax(-1)
             position += len(rows[0])
-            rows = steps[-1][:, None].tolist()
-        return torch.from_numpy(np.stack(steps, 1))
+            rows = tokens[:, None].tolist()
+            seconds.append(time.perf_counter() - start)
+        return seconds[0], seconds[-1]
 
     def _step(self, rows: list[list[int]], position: int, *, every: bool = False) -> Any:
         if position == 0:

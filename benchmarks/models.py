@@ -24,7 +24,7 @@ from .llama_peer import FORMATS, Peer, describe, quantize_gguf, write_gguf
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
 KL_PASSAGES, KL_LENGTH = 4, 256
-Generate = Callable[[torch.Tensor, int], torch.Tensor]
+Timed = Callable[[torch.Tensor, int], tuple[float, float]]  # seconds to the first new token, and to the last
 
 
 @dataclass(frozen=True)
@@ -72,29 +72,26 @@ def large_model() -> Any:
     return model.eval()
 
 
-def through_generate(model: Any) -> Generate:
-    def generate(prompts: torch.Tensor, count: int) -> torch.Tensor:
-        options = dict(attention_mask=torch.ones_like(prompts), max_new_tokens=count, do_sample=False)
-        tokens: torch.Tensor = model.generate(prompts, **options)[:, prompts.shape[1] :]
-        return tokens
+def through_generate(model: Any) -> Timed:
+    """The first token's time comes from a call that stops there, so that `generate` runs as users call it."""
 
-    return generate
+    def seconds(prompts: torch.Tensor, count: int) -> float:
+        start = time.perf_counter()
+        tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=count, do_sample=False)
+        assert tokens.shape[1] == prompts.shape[1] + count, "generate stopped early"
+        return time.perf_counter() - start
+
+    return lambda prompts, count: (seconds(prompts, 1), seconds(prompts, count))
 
 
-def speeds(generators: dict[str, Generate], prompts: torch.Tensor, rounds: int) -> dict[str, tuple[float, float]]:
+def speeds(contestants: dict[str, Timed], prompts: torch.Tensor, rounds: int) -> dict[str, tuple[float, float]]:
     """Median prefill and decoding tokens per second. Decoding is the time that 63 more tokens add to the first."""
-    turns: dict[str, list[tuple[float, float]]] = {name: [] for name in generators}
-    for generate in generators.values():
-        generate(prompts[:, :32], 2)
+    turns: dict[str, list[tuple[float, float]]] = {name: [] for name in contestants}
+    for timed in contestants.values():
+        timed(prompts[:, :8], 2)
     for round_ in range(rounds):
-        for name in list(generators)[:: -1 if round_ % 2 else 1]:
-            seconds = []
-            for count in (1, NEW_TOKENS):
-                start = time.perf_counter()
-                tokens = generators[name](prompts, count)
-                seconds.append(time.perf_counter() - start)
-                assert tokens.shape == (len(prompts), count), f"{name} stopped early"
-            turns[name].append((seconds[0], seconds[1]))
+        for name in list(contestants)[:: -1 if round_ % 2 else 1]:
+            turns[name].append(contestants[name](prompts, NEW_TOKENS))
     result = {}
     for name, times in turns.items():
         first, whole = (statistics.median(each) for each in zip(*times, strict=True))
@@ -133,7 +130,7 @@ def measure(model: Any, names: list[str], widths: list[str], rounds: int, folder
                     yield Row(name, width, "KL from float32", mine, divergence(peer.logits, passages, truth))
                 if name in ("main", "large"):
                     yield Row(name, width, "weights, MB", weight_bytes(ours) / 1e6, path.stat().st_size / 1e6)
-                found = speeds({"ours": through_generate(ours), "peer": peer.generate}, prompts, rounds)
+                found = speeds({"ours": through_generate(ours), "peer": peer.timed}, prompts, rounds)
             for index, figure in enumerate(("prefill, tokens/s", "decoding, tokens/s")):
                 yield Row(name, width, figure, found["ours"][index], found["peer"][index])
 
