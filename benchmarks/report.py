@@ -82,7 +82,7 @@ def _growth_targets(growths: Sequence[Growth]) -> Iterator[list[str]]:
         last = max(growths, key=lambda each: each.time / each.work)
         figure = f"{last.time:.1f}x for {last.work:.0f}x at worst: {last.op}, {last.axis}"
         yield ["time grows no faster than the work, within 10%", figure, _yes(last.time <= 1.1 * last.work)]
-    if sizes := [(each, *each.extra_bytes) for each in growths if each.extra_bytes]:
+    if sizes := [(each, each.extra_bytes[0], each.extra_bytes[1]) for each in growths if each.extra_bytes]:
         last, _, most = max(sizes, key=lambda each: each[2])
         # The peak is known to about a megabyte.
         met = all(large <= each.work * small + 2**20 for each, small, large in sizes)

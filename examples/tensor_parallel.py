@@ -55,7 +55,7 @@ def main() -> None:
     # DTensors go to the reference, whose torch ops know how to shard, reduce and differentiate.
     with kc.trace() as on_dtensors:
         result = whole(parallel(distribute_tensor(x, mesh, [Replicate()])))
-    result.square().sum().backward()  # type: ignore[no-untyped-call]
+    result.square().sum().backward()
     torch.testing.assert_close(result, expected)
     for mine, theirs in zip(parallel.parameters(), single.parameters(), strict=True):
         torch.testing.assert_close(whole(mine.grad), theirs.grad, rtol=1e-4, atol=1e-4)

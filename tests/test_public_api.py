@@ -5,7 +5,7 @@ After adding to the API, run `python -m tests.test_public_api` to write the snap
 
 import argparse
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -50,6 +50,7 @@ def lines():
             else:
                 yield name + (parameters(value) if inspect.isfunction(value) else "")
     yield from (*members("tune()", Tuning), *members("tune().results[i]", Result))
+    yield importlib.util.find_spec("kernel_core.hf_quantizer").name
     for name, hook in inspect.getmembers(hooks, inspect.isfunction):
         yield f"hook {name}{parameters(hook)}"
     for command, module in _cli.COMMANDS.items():
