@@ -34,7 +34,7 @@ def run_demo(root):
 @pytest.mark.usefixtures("checkpoint")
 def test_the_demo_answers_with_the_trained_model(root):
     output = run_demo(root)
-    assert output.count("Paris") == 4
+    assert output.count("capital of France is Paris") == 4
     assert "fast route" in output
     assert output.count("MB   prompt") == 4
 

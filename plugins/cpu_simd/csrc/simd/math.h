@@ -51,7 +51,13 @@ KC_INLINE inline F32 power_of_two(F32 rounded, F32 r) {
 KC_INLINE inline F32 quick_exp(F32 x) {
   x = max_of(splat(-87.3f), x);
   const F32 rounded = mul_add(x, splat(kLog2e), splat(kExponentRounder));
+#ifdef KC_ROUNDS_PRODUCTS
+  // Rounding x log2(e) would cost the remainder its low bits, so whole multiples of ln 2 come off first, in two parts.
+  const F32 whole = rounded - kExponentRounder;
+  return power_of_two(rounded, (x - whole * 0.693359375f + whole * 2.12194440e-4f) * kLog2e);
+#else
   return power_of_two(rounded, mul_add(x, splat(kLog2e), kExponentRounder - rounded));
+#endif
 }
 
 // The normal distribution's share below x, within 3e-7. This one does not keep NaN.

@@ -12,6 +12,7 @@ typedef uint16_t U16 __attribute__((vector_size(8)));
 
 constexpr int kRegisters = 16;
 
+#define KC_ROUNDS_PRODUCTS
 inline F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
 inline float sum_lanes(F32 v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
