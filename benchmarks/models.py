@@ -14,7 +14,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaConfig
 
 import kernel_core as kc
 
@@ -73,15 +73,18 @@ def large_model() -> Any:
 
 
 def through_generate(model: Any) -> Timed:
-    """The first token's time comes from a call that stops there, so that `generate` runs as users call it."""
+    """One call stops at the first token, and another goes on from its cache: a streamer would slow `generate` down."""
 
-    def seconds(prompts: torch.Tensor, count: int) -> float:
-        start = time.perf_counter()
-        tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=count, do_sample=False)
-        assert tokens.shape[1] == prompts.shape[1] + count, "generate stopped early"
-        return time.perf_counter() - start
+    def timed(tokens: torch.Tensor, count: int) -> tuple[float, float]:
+        options = dict(cache=DynamicCache(config=model.config), do_sample=False)
+        length, start, seconds = tokens.shape[1], time.perf_counter(), []
+        for more in (1, count - 1):
+            tokens = model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=more, **options)
+            seconds.append(time.perf_counter() - start)
+        assert tokens.shape[1] == length + count, "generate stopped early"
+        return seconds[0], seconds[1]
 
-    return lambda prompts, count: (seconds(prompts, 1), seconds(prompts, count))
+    return timed
 
 
 def speeds(contestants: dict[str, Timed], prompts: torch.Tensor, rounds: int) -> dict[str, tuple[float, float]]:
@@ -94,8 +97,9 @@ def speeds(contestants: dict[str, Timed], prompts: torch.Tensor, rounds: int) ->
             turns[name].append(contestants[name](prompts, NEW_TOKENS))
     result = {}
     for name, times in turns.items():
-        first, whole = (statistics.median(each) for each in zip(*times, strict=True))
-        result[name] = (prompts.numel() / first, len(prompts) * (NEW_TOKENS - 1) / (whole - first))
+        prefill = statistics.median(first for first, _ in times)
+        decoding = statistics.median(last - first for first, last in times)
+        result[name] = (prompts.numel() / prefill, len(prompts) * (NEW_TOKENS - 1) / decoding)
     return result
 
 

@@ -4,6 +4,7 @@ from math import nan
 from typing import Annotated, Any, Literal
 
 import torch
+from torch.nn.functional import pad
 
 from .._errors import bad_argument
 from .._quantized import QuantizedWeight, quantize
@@ -28,12 +29,15 @@ def _jittered(arguments: Arguments, dtype: torch.dtype, generator: torch.Generat
             continue
         # A sum drifts as in `dot_product_slack`; 16-bit kernels may also round between stages.
         size = arithmetic_step(dtype) * (2 + value.shape[-1] ** 0.5 / 4) + torch.finfo(dtype).eps / 2
-        if isinstance(value, QuantizedWeight):
-            # Uniform errors of a step, max / 127, on each input of a group, as a share of the largest input's term.
-            size += arguments["quantize_input"] * (value.group_size / 12) ** 0.5 / 127
-            value = value.dequantize(torch.float64)
-        noise = torch.randn(value.shape, generator=generator, device="cpu").double()
-        moved[name] = value * (1 + size * noise)
+        dense = value.dequantize(torch.float64) if isinstance(value, QuantizedWeight) else value
+        deviation = size * dense.abs()
+        if isinstance(value, QuantizedWeight) and arguments["quantize_input"] and dense.numel():
+            # A group's largest input sets a step, max / 127, whose uniform errors meet every weight of the group. That
+            # input's own weight may be tiny, as in real models, so each weight moves in proportion to the group's norm.
+            group, width = value.group_size, dense.shape[1]
+            norms = pad(dense, (0, -width % group)).unflatten(1, (-1, group)).norm(dim=-1)
+            deviation += norms.repeat_interleave(group, 1)[:, :width] / (127 * 12**0.5)
+        moved[name] = dense + deviation * torch.randn(dense.shape, generator=generator, device="cpu")
     return moved
 
 

@@ -14,7 +14,7 @@ from .._selection.ranking import reference_kernel
 from .._specs import dtype_name
 from ._tensors import overlap, tensors
 
-_DRAWS = 3
+_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,8 @@ def _jitter_slacks(
         others = as_outputs(reference(**moved)) + _written(op, moved)
         for variance, result, other in zip(variances, results, others, strict=True):
             variance += (other - result).square() / _DRAWS
-    return [6 * torch.maximum(each, each.mean(-1, keepdim=True)).sqrt() for each in variances]
+    # An element's own variance rests on few draws, so it counts twice.
+    return [6 * torch.maximum(2 * each, each.mean(-1, keepdim=True)).sqrt() for each in variances]
 
 
 def returns_a_view(op: Op, arguments: Arguments) -> bool:

@@ -54,3 +54,13 @@ def test_called_directly_a_cache_without_room_is_refused(native):
     for cut in (given["keys"][:, :, :4], given["keys"][:1], given["keys"][:, :0]):
         with pytest.raises(ValueError, match="a place for each token"):
             native("attention_block")(**given | dict(keys=cut, values=cut))
+
+
+def test_the_tolerance_allows_for_an_outlier_input_that_meets_tiny_weights():
+    """Real models have these. The outlier coarsens the rounding of its whole group, yet its own term is small."""
+    given = dict(samples("mlp_block"))["prefill"] | dict(quantize_input=True)
+    given["norm_weight"][::32] = 100
+    for name in ("gate_weight", "up_weight"):
+        given[name][:, ::32] = 0
+    given |= {name: kc.quantize(given[name]) for name in ("gate_weight", "up_weight", "down_weight")}
+    assert_matches("mlp_block", kc.ops.mlp_block(**given, backend="cpu_simd"), **given)
