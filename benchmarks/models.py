@@ -66,7 +66,7 @@ def large_model() -> Any:
         model: Any = AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=torch.float32)  # type: ignore[no-untyped-call]
     model.to_empty(device="cpu").requires_grad_(False).tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    values = torch.randn(2048 * 1024) * 0.02
+    values = torch.randn(1024 * 1024) * 0.02
     for parameter in model.parameters():
         parameter.view(-1, len(values)).copy_(values) if parameter.ndim == 2 else parameter.fill_(1)
     return model.eval()
