@@ -3,6 +3,7 @@
 import typing as _typing
 
 from . import ops
+from . import stored as stored
 from ._calling.define import define_op
 from ._calling.methods import Module
 from ._calling.queries import BackendInfo, backends, explain, get_kernel, has_kernel
@@ -37,6 +38,10 @@ __all__ = [
     "UnknownOpError", "backends", "configure", "define_op", "explain", "get_kernel", "has_kernel", "hookimpl",
     "kernelize", "ops", "quantize", "register", "report", "restore", "trace", "tune", "unregister", "use",
 ]  # fmt: skip
+
+for _name in __all__:  # pickles hold these names, so they must outlive any move of a file
+    if isinstance(globals().get(_name), type):
+        globals()[_name].__module__ = __name__
 
 if _typing.TYPE_CHECKING:
     from ._models import kernelize, report, restore

@@ -1,15 +1,65 @@
 """The only module that touches torch's private functions."""
 
 import ctypes
+import os
+import pkgutil
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+from ._version import __version__
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T", bound=torch.Tensor)
 
+OLDEST = (2, 11)
+# All that this module cannot do without, so that a torch that lacks one is refused at import and not in mid-run.
+NEEDED = {
+    "torch._C": (
+        "DisableTorchFunction", "DisableTorchFunctionSubclass",
+        "_AutoDispatchBelowAutograd", "_DisableAutocast", "_are_functorch_transforms_active",
+        "_current_graph_task_id", "_dispatch_has_kernel_for_dispatch_key", "_dispatch_key_for_device",
+        "_get_tracing_state", "_has_storage", "_is_any_autocast_enabled", "_is_fwd_grad_enabled",
+        "_is_torch_function_mode_enabled", "_is_tracing", "_len_torch_dispatch_stack", "_set_tracing_state",
+    ),
+    "torch._C._autograd": (
+        "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
+        "_top_saved_tensors_default_hooks",
+    ),
+    "torch": ("Tensor._is_zerotensor", "Tensor._make_wrapper_subclass", "_is_functional_tensor"),
+    "torch._library.simple_registry": ("singleton",),
+    "torch._ops": ("_len_torch_dispatch_stack_pre_dispatch",),
+    "torch.autograd.forward_ad": ("_current_level",),
+    "torch.nn.modules.module": ("_global_forward_hooks", "_global_forward_pre_hooks"),
+    "torch.utils._pytree": ("tree_leaves", "tree_map_only"),
+    "torch.utils.checkpoint": ("_checkpoint_hook",),
+}  # fmt: skip
+
+
+def _check_torch() -> None:
+    oldest = ".".join(map(str, OLDEST))
+    misfit = f"kernel-core {__version__} cannot run on torch {torch.__version__}"
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST:
+        raise ImportError(f"{misfit}: it needs torch {oldest} or later. Upgrade torch.")
+    for module, names in NEEDED.items():
+        for name in names:
+            try:
+                pkgutil.resolve_name(f"{module}:{name}")
+            except (AttributeError, ImportError):
+                advice = f"Upgrade kernel-core, or install an earlier torch, from {oldest} on."
+                raise ImportError(f"{misfit}, which lacks {module}.{name}. {advice}") from None
+
+
+_check_torch()
+
+tree_map_only = _pytree.tree_map_only
 ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -21,6 +71,7 @@ without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+without_function_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
@@ -50,7 +101,7 @@ def native_access() -> tuple[int, ...]:
     """What the native key needs to read a tensor without calling Python; `ImportError` if this torch will not say.
 
     That is where a Python tensor holds its `TensorImpl`, where that holds its dispatch keys, the keys that mark lazy
-    values, and the addresses of three functions of torch's stable C interface. The two places are found by looking for
+    values, and the addresses of four functions of torch's stable C interface. The two places are found by looking for
     values that torch reports, so no version's layout is assumed.
     """
 
@@ -69,7 +120,7 @@ def native_access() -> tuple[int, ...]:
         implementation = place(5, [(id(each), each._cdata) for each in tensors])
         key_set = place(26, [(each._cdata, torch._C._dispatch_keys(each).raw_repr()) for each in tensors])
         library = ctypes.CDLL(torch._C.__file__)
-        names = ("get_storage_offset", "get_storage_size", "grad_mode_is_enabled")
+        names = ("get_storage_offset", "get_storage_size", "get_dtype", "grad_mode_is_enabled")
         functions = [ctypes.cast(library[f"aoti_torch_{name}"], ctypes.c_void_p).value or 0 for name in names]
     except (AttributeError, OSError, RuntimeError) as error:
         raise ImportError(str(error)) from error
@@ -121,6 +172,25 @@ def owns_plain_storage(tensor: torch.Tensor) -> bool:
     return plain_dispatch and not wrapped and (tensor.is_cpu or tensor.is_cuda) and not tensor._is_zerotensor()
 
 
+def _release_threads_at_forks() -> None:
+    """GNU OpenMP's threads do not survive a fork, and a parallel region in the child would wait for them for ever.
+
+    So the forking thread gives its team up first, and each process starts a new one when it needs it.
+    """
+    try:
+        openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:  # the other runtimes look after themselves
+        return
+    if hasattr(openmp, "omp_pause_resource_all"):
+        os.register_at_fork(before=lambda: openmp.omp_pause_resource_all(1))  # omp_pause_soft
+    else:  # before GCC 9
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+if hasattr(os, "register_at_fork"):
+    _release_threads_at_forks()
+
+
 def register_fake(library: torch.library.Library, name: str, fn: Callable[..., Any]) -> None:
     """`torch.library.register_fake` reads the caller's source file for each op, which would slow our import."""
     from torch._library.simple_registry import singleton
@@ -137,6 +207,21 @@ def fits_storage(tensor: torch.Tensor) -> bool:
     return not span or (int(tensor.storage_offset()) + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
+def wrapper_tensor(kind: type[_T], like: torch.Tensor, device: torch.device) -> _T:
+    """An instance of a subclass that has no memory of its own, with the sizes, strides, offset and dtype of `like`."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that one of torch's ops writes to."""
+    parameters = op._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    return _pytree.tree_leaves(
+        [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    )
+
+
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's own parameters, buffers and children: the live dicts, with their entries of None."""
     return module._parameters, module._buffers, module._modules
@@ -145,6 +230,88 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     """The live dicts of the hooks that a call of the module runs, those for every module aside."""
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def state_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live dicts of the hooks that run after `state_dict`, and before `load_state_dict`."""
+    return module._state_dict_hooks, module._load_state_dict_pre_hooks
+
+
+_forward_gradients_on = torch._C._is_fwd_grad_enabled
+_graph_task = torch._C._current_graph_task_id
+_top_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
+def within_autograd() -> bool:
+    """False unless this thread may be inside an `autograd.Function`, a checkpoint or a backward pass."""
+    if _graph_task() != -1 or _top_hooks(True) is not None:
+        return True
+    return not _forward_gradients_on() and not torch.is_inference_mode_enabled()  # as a Function's forward has it
+
+
+# For the native key, which asks the same.
+AUTOGRAD_STATE = (_graph_task, _top_hooks, _forward_gradients_on, torch.is_inference_mode_enabled)
+
+
+class Passes(NamedTuple):
+    """Where a thread stands in autograd. A pass has a *record*: a Function's `ctx`, or a checkpoint's own object."""
+
+    second: Any  # the record of the innermost backward or recomputation that is running, or None
+    first: list[Any]  # those of the forward passes inside that one; a Function's class if it is given no `ctx`
+
+
+def passes() -> Passes:
+    """Torch tells neither, but Python's stack holds both."""
+    first, callee, recomputing = _open_checkpoints(), sys._getframe(), False
+    while (frame := callee.f_back) is not None:
+        name = frame.f_code.co_qualname
+        if name == "Function.apply" and frame.f_globals is vars(torch.autograd.function):
+            first.append(_context_of(callee, frame.f_locals["cls"]))
+        elif name in ("BackwardCFunction.apply", "BackwardCFunction.apply_boxed"):
+            return Passes(frame.f_locals["self"], first)
+        elif name == "_checkpoint_without_reentrant_generator.<locals>.recompute_fn":
+            recomputing = True
+        elif name == "_checkpoint_hook.__init__.<locals>.unpack_hook" and recomputing:
+            return Passes(frame.f_locals["frame"], first)
+        elif name == "_engine_run_backward":
+            break
+        callee = frame
+    return Passes(None, first)
+
+
+def _context_of(forward: FrameType, function: type) -> object:
+    given = forward.f_locals.get(next(iter(forward.f_code.co_varnames), ""))
+    given = given[0] if type(given) is tuple and given else given  # a decorator's *args
+    return given if function_of(given) is function else function
+
+
+def _open_checkpoints() -> list[Any]:
+    """Each checkpoint that is not reentrant has a pair of hooks on a stack, of which torch shows only the top."""
+    autograd: Any = torch._C._autograd
+    stack = []
+    try:
+        while (hooks := _top_hooks(True)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            stack.append(hooks)
+    finally:
+        for hooks in reversed(stack):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+    return [
+        pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+        for pack, _ in stack
+        if getattr(pack, "__qualname__", None) == "_checkpoint_hook.__init__.<locals>.pack_hook"
+    ]
+
+
+def function_of(record: object) -> type | None:
+    """The `autograd.Function` whose `ctx` this is."""
+    return getattr(type(record), "_forward_cls", None)
+
+
+def sequence_number_of(ctx: Any) -> int:
+    """What `sequence_number` gave just before the Function was applied."""
+    return int(ctx._sequence_nr())
 
 
 # The method with which nn.DataParallel makes a module's shallow copy for each device.

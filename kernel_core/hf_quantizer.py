@@ -1,5 +1,12 @@
-"""Importing this lets Transformers' `from_pretrained` load models that `kernelize` quantized."""
+"""Quantized models for Transformers' `from_pretrained`: importing this lets it load them, and `Config` makes them."""
 
-from ._models import checkpoints as _checkpoints  # noqa: F401
+import transformers as _transformers  # noqa: F401
 
-__all__: list[str] = []
+from ._models.pretrained import transformers_problem as _transformers_problem
+
+if _problem := _transformers_problem():
+    raise ImportError(f"cannot import kernel_core.hf_quantizer: {_problem}")
+
+from ._models.loading import Config
+
+__all__ = ["Config"]

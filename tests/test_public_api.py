@@ -5,7 +5,7 @@ After adding to the API, run `python -m tests.test_public_api` to write the snap
 
 import argparse
 import dataclasses
-import importlib.util
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -16,6 +16,7 @@ from kernel_core._profiles.report import Result, Tuning
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 ROOT = Path(__file__).parents[1]
+MODULES = ("kernel_core", "kernel_core.ops", "kernel_core.testing", "kernel_core.hf_quantizer")
 # Only the core makes these, so their constructors are not promised.
 RESULTS = ("BackendInfo", "Candidate", "Explanation", "Report", "Result", "Trace", "TraceRecord", "Tuning")
 
@@ -42,7 +43,7 @@ def members(name, kind):
 
 
 def lines():
-    for module in map(importlib.import_module, ("kernel_core", "kernel_core.ops", "kernel_core.testing")):
+    for module in map(importlib.import_module, MODULES):
         for short in module.__all__:
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             if inspect.isclass(value):
@@ -50,7 +51,6 @@ def lines():
             else:
                 yield name + (parameters(value) if inspect.isfunction(value) else "")
     yield from (*members("tune()", Tuning), *members("tune().results[i]", Result))
-    yield importlib.util.find_spec("kernel_core.hf_quantizer").name
     for name, hook in inspect.getmembers(hooks, inspect.isfunction):
         yield f"hook {name}{parameters(hook)}"
     for command, module in _cli.COMMANDS.items():

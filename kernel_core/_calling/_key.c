@@ -37,12 +37,14 @@ typedef struct {
 static PyObject *settings;  // keeps the objects below alive
 static PyObject *tensor_type, *parameter_type, *quantized_type, *array_type, *scope_variable;
 static PyObject *unusual, *forward_ad, *dual_level, *in_python;
-static PyObject *requires_grad;
+static PyObject *graph_task, *top_hooks, *forward_gradients_on, *inference_mode, *steered;
+static PyObject *requires_grad, *scope_key;
 static PyObject *quantized_fields[5];
 static int (*read_tensor)(void *, DLTensor *);
 // See native_access in _torch.py. A tensor's handle is the address of a pointer to its TensorImpl.
 static unsigned long long implementation_offset, key_set_offset, lazy_keys;
 static int32_t (*storage_offset)(void **, int64_t *), (*storage_size)(void **, int64_t *);
+static int32_t (*dtype_of)(void **, int32_t *);
 static _Bool (*grad_enabled)(void);
 
 // The functions that return int give 1 on success, and 0 for a call that is not ordinary, perhaps with an error set.
@@ -88,11 +90,12 @@ static int put_tensor(Key *key, PyObject *object, int fixed) {
   const int64_t trainable = number(Py_TYPE(requires_grad)->tp_descr_get(requires_grad, object, tensor_type));
   if (trainable < 0) return 0;
   const int64_t pointer = (int64_t)((uintptr_t)tensor.data + tensor.byte_offset) | MAX_ALIGNMENT;
-  words[0] = TENSOR | tensor.type_code << 8 | tensor.bits << 16 | (pointer & -pointer) << 24 | trainable << 32 |
-             (int64_t)tensor.rank << 40;
+  void *implementation = *(void **)((char *)object + implementation_offset);
+  int32_t dtype;  // torch's own: DLPack reports int1 to int7 as int8, and uint1 to uint7 as uint8
+  if (dtype_of(&implementation, &dtype) != 0) return 0;
+  words[0] = TENSOR | dtype << 8 | (pointer & -pointer) << 24 | trainable << 32 | (int64_t)tensor.rank << 40;
   words[1] = tensor.device_type | (int64_t)tensor.device_index << 32;
-  char *implementation = *(char **)((char *)object + implementation_offset);
-  const uint64_t dispatch_keys = *(uint64_t *)(implementation + key_set_offset);
+  const uint64_t dispatch_keys = *(uint64_t *)((char *)implementation + key_set_offset);
   return !(dispatch_keys & lazy_keys) && fits_storage(implementation, span, tensor.bits / 8);
 }
 
@@ -145,17 +148,36 @@ static int put_value(Key *key, PyObject *value, int fixed) {
   return 0;
 }
 
+// As the function of this name in _torch.py; -1 if that raises. Until the program steers its calls, every pass has the
+// same scope, and only a Function's forward needs to be seen.
+static int64_t within_autograd(void) {
+  if (PySet_GET_SIZE(steered)) {
+    if (number(PyObject_CallNoArgs(graph_task)) != -1) return 1;
+    PyObject *hooks = PyErr_Occurred() ? NULL : PyObject_CallOneArg(top_hooks, Py_True);
+    if (!hooks) return -1;
+    const int hooked = hooks != Py_None;
+    Py_DECREF(hooks);
+    if (hooked) return 1;
+  }
+  int64_t ordinary = number(PyObject_CallNoArgs(forward_gradients_on));
+  if (ordinary == 0) ordinary = number(PyObject_CallNoArgs(inference_mode));
+  return ordinary < 0 ? -1 : !ordinary;
+}
+
 static int put_state(Key *key, PyObject *op) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(unusual); ++i)
     if (number(PyObject_CallNoArgs(PyTuple_GET_ITEM(unusual, i))) != 0) return 0;
   PyObject *level = PyDict_GetItemWithError(forward_ad, dual_level), *scope;
   if (!level || PyLong_AsLong(level) >= 0 || PyErr_Occurred()) return 0;
   if (PyContextVar_Get(scope_variable, Py_None, &scope) < 0) return 0;
-  // Addresses stand for the op and the scope: a cached plan keeps both alive, so neither address can be reused.
+  if (scope != Py_None) Py_SETREF(scope, PyObject_GetAttr(scope, scope_key));
+  if (!scope) return 0;
+  // Addresses stand for the op and the scope's key: a cached plan keeps both alive, so neither can be reused.
   put(key, (intptr_t)op);
   put(key, (intptr_t)scope);
   Py_DECREF(scope);
-  return put(key, grad_enabled());
+  const int64_t within = within_autograd();
+  return within >= 0 && put(key, grad_enabled() | within << 1);
 }
 
 static int put_call(Key *key, PyObject *op, PyObject *args, PyObject *kwargs) {
@@ -204,15 +226,17 @@ static PyObject *signature(PyObject *module, PyObject *const *args, Py_ssize_t c
 
 static PyObject *configure(PyObject *module, PyObject *args) {
   Py_CLEAR(settings);
-  unsigned long long functions[3];
-  if (!PyArg_ParseTuple(args, "(OOOO)(KKKKKK)O!O!O!UO", &tensor_type, &parameter_type, &quantized_type, &array_type,
+  unsigned long long functions[4];
+  if (!PyArg_ParseTuple(args, "(OOOO)(KKKKKKK)O!O!(OOOO)O!O!UO", &tensor_type, &parameter_type, &quantized_type, &array_type,
                         &implementation_offset, &key_set_offset, &lazy_keys, functions, functions + 1, functions + 2,
-                        &PyContextVar_Type, &scope_variable, &PyTuple_Type, &unusual, &PyDict_Type, &forward_ad,
-                        &dual_level, &in_python))
+                        functions + 3, &PyContextVar_Type, &scope_variable, &PyTuple_Type, &unusual, &graph_task,
+                        &top_hooks, &forward_gradients_on, &inference_mode, &PySet_Type, &steered, &PyDict_Type,
+                        &forward_ad, &dual_level, &in_python))
     return NULL;
   storage_offset = (int32_t(*)(void **, int64_t *))(uintptr_t)functions[0];
   storage_size = (int32_t(*)(void **, int64_t *))(uintptr_t)functions[1];
-  grad_enabled = (_Bool(*)(void))(uintptr_t)functions[2];
+  dtype_of = (int32_t(*)(void **, int32_t *))(uintptr_t)functions[2];
+  grad_enabled = (_Bool(*)(void))(uintptr_t)functions[3];
   PyObject *capsule = PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__");
   const ExchangeApi *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule);
@@ -227,6 +251,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   const char *fields[] = {"shape", "bits", "group_size", "codes", "scales"};
   for (int field = 0; field < 5; ++field)
     if (!(quantized_fields[field] = PyUnicode_InternFromString(fields[field]))) return NULL;
+  if (!(scope_key = PyUnicode_InternFromString("key"))) return NULL;
   settings = Py_NewRef(args);
   Py_RETURN_NONE;
 }

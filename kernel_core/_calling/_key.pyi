@@ -7,6 +7,8 @@ def configure(
     native_access: tuple[int, ...],
     scope: ContextVar[Any],
     unusual: tuple[Callable[[], object], ...],
+    autograd: tuple[Callable[..., object], ...],
+    steered: set[bool],
     forward_ad: dict[str, Any],
     dual_level: str,
     in_python: Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None],

@@ -16,6 +16,8 @@ from .._selection.choice import select, set_aside
 from .._selection.devices import plain_description
 from .._selection.explanation import no_kernel_error
 from .._selection.ranking import reference_kernel
+from .._selection.recomputation import rejoin
+from .._torch import within_autograd
 from .arrays import Converted, shared_with_numpy
 from .compiled import Compiled
 from .fallback import announce
@@ -35,19 +37,28 @@ def entry_point(op: Op) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return compiled.trace(args, kwargs)
         plans = _cache.tables.plans
-        key = signature(op, args, kwargs)
+        key = place = signature(op, args, kwargs)
         plan = plans.get(key)
+        if plan is None and within_autograd():
+            if rejoined := rejoin():
+                try:
+                    return call(*args, **kwargs)
+                finally:
+                    rejoined.undo()
+            # The key tells such calls from all others. Their plans lie elsewhere, so that each of them comes this way.
+            place = (key,)
+            plan = plans.get(place)
         if plan is None:
             if key is None and (detour := _detour(op, call, args, kwargs)):
                 return detour()
-            plan = _plan(op, args, kwargs, plans, key)
+            plan = _plan(op, args, kwargs, plans, key, place)
         try:
             if traces := active.get():
                 return run_traced(traces, plan, args, kwargs)
             return plan.run(*args, **kwargs)
         except KernelUnavailable as error:
             set_aside(plan.kernel, plan.call, error)
-            plans.pop(key, None)
+            plans.pop(place, None)
         except Exception as error:
             error.add_note(f"raised by kernel {plan.kernel.id} in {plan.call}")
             raise
@@ -83,9 +94,9 @@ def _detour(op: Op, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Cal
     return None
 
 
-def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashable | None) -> Plan:
-    """The plan for a call that missed the cache."""
-    forms, within, sizeless = _cache.tables.forms, scope.current.get(), without_sizes(key)
+def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashable | None, place: object) -> Plan:
+    """The plan for a call that missed the cache, to be kept at `place`."""
+    forms, within, sizeless = _cache.tables.forms, scope.current_key(), without_sizes(key)
     form: Form | None = forms.get(sizeless)
     if form is not None:
         prepared, request = form.prepared, form.request(args, kwargs)
@@ -109,7 +120,7 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashab
     plan = Plan(runners[registered], registered.kernel, choice.call, choice.fallback, op, within)
     # The key holds neither pinning nor torch's default device.
     if key is not None and prepared.has_tensors and not prepared.joining:
-        _cache.store(plans, key, plan)
+        _cache.store(plans, place, plan)
     return plan
 
 

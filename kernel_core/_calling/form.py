@@ -19,7 +19,7 @@ from .request import Prepared, check_writable
 class Form:
     prepared: Prepared  # of the earlier call
     tensors: list[tuple[str, int | None]]  # each tensor's name, and its position unless it was given by name
-    scope: object  # kept alive, since the key holds only its address
+    scope: object  # its key, kept alive since the form's holds only the address
     runners: dict[Registered, Callable[..., Any]] = field(default_factory=dict)
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:

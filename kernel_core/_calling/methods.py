@@ -10,6 +10,7 @@ from .._errors import ArgumentError, did_you_mean, kind_of
 from .._plugins.records import Kernel
 from .._selection.binding import bound
 from .._selection.settings import Kernels, layer_of
+from ..stored import stored
 
 
 class _Loaded(partial[Any]):
@@ -22,6 +23,7 @@ class _Loaded(partial[Any]):
         return _loaded, (self.method, self.kernels)
 
 
+@stored
 def _loaded(method: Callable[..., Any], kernel_registry: Kernels | None) -> Callable[..., Any]:
     layer = layer_of("load_method", kernels=kernel_registry)
     if not layer.kernels:

@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     fallback: str | None
     # The native key holds only the addresses of these two, so the plan keeps them alive.
     op: object
-    scope: object
+    scope: object  # its key
 
 
 def runner(

@@ -13,6 +13,8 @@ from .._plugins.call import Call
 from .._plugins.records import SCOPE, canonical
 from .._selection import scope
 from .._selection.profiles.ranges import exact_text
+from .._selection.profiles.reading import rejected_at
+from .._selection.profiles.records import Profile
 from .._selection.profiles.workload import Case, Workload
 from .._selection.profiles.writing import write_profile
 from .._selection.ranking import ranking
@@ -45,6 +47,7 @@ class Sightings:
     def __init__(self) -> None:
         self._workload = Workload()
         self._cases: dict[Case, _Sighting] = {}
+        self._profiles: dict[Profile, None] = {}  # those in force, whose rejections hold for the new one too
 
     def add(self, plan: Plan) -> None:
         op, call, kernel = cast(Op, plan.op), plan.call, canonical(plan.kernel.id)
@@ -53,6 +56,8 @@ class Sightings:
         if seen is None or depth < seen.depth:
             kernels = seen.kernels if seen else []
             seen = self._cases[case] = _Sighting(exact_text(op, call), depth, kernels, _order(op, call))
+        if guide := ranking(op, device_of(call), None).guide:
+            self._profiles[guide.profile] = None
         if kernel not in seen.kernels:
             seen.kernels.append(kernel)
 
@@ -66,7 +71,11 @@ class Sightings:
             ranked = [each for each in seen.order if each in seen.kernels]
             choices[case] = (tuple(dict.fromkeys(ranked + seen.kernels)), seen.example)
         if choices or not os.path.exists(path):
-            write_profile(path, self._workload.sections(choices))
+            rejected: dict[str, dict[str, str]] = {}
+            for known in (rejected_at(path), *(each.rejected for each in self._profiles)):
+                for op, faults in known.items():
+                    rejected.setdefault(op, {}).update(faults)
+            write_profile(path, self._workload.sections(choices), rejected)
         if not choices:
             warn_caller(f"the trace pins nothing: it saw no call to pin. An earlier {path} is kept", ProfileWarning)
 

@@ -9,7 +9,7 @@ import torch
 
 from .. import _torch
 from .._quantized import QuantizedWeight
-from .._selection.scope import current
+from .._selection.scope import current, current_key, steered
 from .._specs import alignment_of
 from .._torch import ORDINARY_TYPES, any_autocast, fits_storage, interception, not_plain_memory
 from .autocast import autocast_dtype
@@ -62,7 +62,8 @@ def python_signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         keys = [_value_key(value) for value in values]
     except _Uncacheable:
         return None
-    return op, current.get(), torch.is_grad_enabled(), any_autocast() and _autocast_key(values), *keys, *kwargs
+    modes = torch.is_grad_enabled(), _torch.within_autograd(), any_autocast() and _autocast_key(values)
+    return op, current_key(), *modes, *keys, *kwargs
 
 
 def _python_without_sizes(key: Hashable | None) -> Hashable | None:
@@ -78,5 +79,6 @@ with suppress(ImportError):
     from . import _key as _native
 
     _types = (*ORDINARY_TYPES, QuantizedWeight, np.ndarray)
-    _native.configure(_types, _torch.native_access(), current, _torch.UNUSUAL_STATE, *_torch.DUAL_LEVEL, signature)
+    _state = (current, _torch.UNUSUAL_STATE, _torch.AUTOGRAD_STATE, steered, *_torch.DUAL_LEVEL)
+    _native.configure(_types, _torch.native_access(), *_state, signature)
     signature, without_sizes = _native.signature, _native.without_sizes

@@ -1,13 +1,15 @@
 """The `kernel-core` command. Each subcommand is a module with `HELP`, `add_arguments(parser)` and `run(options)`."""
 
 import argparse
+import errno
 import io
 import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
+from typing import TextIO
 
 from .._errors import FallbackWarning, KernelCoreError, PluginWarning, did_you_mean
 from .._version import __version__
@@ -22,25 +24,44 @@ COMMANDS: dict[str, ModuleType] = {
     "new-plugin": new_plugin,
 }
 
-# As shells report them: 128 plus the number of SIGINT or SIGPIPE.
-MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+MISTAKE, SYSTEM_ERROR = 2, 74  # the second is EX_IOERR
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as shells report them: 128 plus the number of SIGINT or SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and give its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a plugin's message may not fit the locale
+        # A plugin's message may not fit the locale. Argparse ignores a write that fails, so ours waits for the flush.
+        sys.stdout.reconfigure(errors="backslashreplace", write_through=False)
     try:
+        if sys.stdout is None:
+            raise OSError(errno.EBADF, "stdout is closed")
         with _warnings_as_lines():
             code = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout once more on exit, and would report that failure.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _abandon(sys.stdout)
         return PIPE_CLOSED
+    except OSError as error:
+        _abandon(sys.stdout)
+        with suppress(OSError):
+            place = f"{error.filename}: " if error.filename else ""
+            terminal.print_problem("error", f"{place}{error.strerror or error}")
+        _abandon(sys.stderr)
+        return SYSTEM_ERROR
     return code
+
+
+def _abandon(stream: TextIO | None) -> None:
+    """Python flushes a stream once more on exit, and would report that failure."""
+    if stream is None:
+        return
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _run(argv: list[str]) -> int:

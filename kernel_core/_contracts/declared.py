@@ -41,6 +41,27 @@ def declared_samples(given: Any, parameters: tuple[Parameter, ...]) -> Samples:
     return _DeclaredSamples(given, [parameter.name for parameter in parameters])
 
 
+class _OwnGenerator(torch.overrides.TorchFunctionMode):
+    """Gives this thread's draws on the CPU a seeded generator. The global one may be in use by another thread."""
+
+    _DRAWS = frozenset({
+        "bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "kaiming_uniform_", "log_normal_",
+        "multinomial", "normal", "normal_", "poisson", "rand", "rand_like", "randint", "randint_like", "randn",
+        "randn_like", "random_", "randperm", "uniform_",
+    })  # fmt: skip
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in self._DRAWS and kwargs.get("generator") is None:
+            given = (each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+            if torch.device(kwargs.get("device") or next(given, torch.get_default_device())).type == "cpu":
+                kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
+
+
 class _DeclaredSamples(Mapping[str, Callable[[Inputs], dict[str, Any]]]):
     """Made when they are asked for, so that defining an op allocates nothing."""
 
@@ -51,8 +72,7 @@ class _DeclaredSamples(Mapping[str, Callable[[Inputs], dict[str, Any]]]):
         return callable(self._given) and bool(inspect.signature(self._given).parameters)
 
     def _made(self, dtype: torch.dtype) -> Mapping[str, Any]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with _OwnGenerator():
             made = self._given or []
             if callable(made):
                 made = made(dtype) if self._takes_dtype() else made()

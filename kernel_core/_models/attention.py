@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from .. import ops
 from .._errors import ArgumentError
 from .._torch import ORDINARY_TYPES
+from ..stored import stored
 from .replacement import Mismatch, Recipe, Replacement
 from .rewiring import Shadow, globals_read, rewired
 from .rotary import recognise_rotation
@@ -22,6 +23,7 @@ from .rotary import recognise_rotation
 Overrides = dict[str, Callable[[Any], object]]
 
 
+@stored
 class Attention(Replacement):
     kind = "attention"
 
@@ -81,6 +83,7 @@ def _leads_to_torch(value: object) -> bool:
     return value is scaled_dot_product_attention or any(value is each for each in (torch, nn, nn.functional))
 
 
+@stored
 def _direct(value: object) -> object:
     return Shadow(value, scaled_dot_product_attention, as_torch) if isinstance(value, ModuleType) else as_torch
 

@@ -19,6 +19,7 @@ from transformers.utils.output_capturing import _active_collector
 from .. import ops
 from .._errors import ArgumentError
 from .._torch import ORDINARY_TYPES, hook_tables
+from ..stored import stored
 from .attention import Overrides, attend
 from .probes import agree, noise, stand_in
 from .replacement import Mismatch
@@ -51,6 +52,7 @@ def _sdpa(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **o
     return sdpa_attention_forward(module, q, k, v, *args, **options)
 
 
+@stored
 @dataclass(frozen=True)
 class Eager:
     """Stands for one family's eager function, which reads the options in `reads` and ignores all others."""
@@ -83,6 +85,7 @@ class Eager:
         return out.transpose(1, 2).contiguous()
 
 
+@stored
 @dataclass(frozen=True)
 class Functions:
     """Stands for Transformers' table of attention functions. Flash, flex and users' own functions pass through."""

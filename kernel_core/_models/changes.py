@@ -1,19 +1,24 @@
 """`kernelize` and `restore`."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from .._errors import ArgumentError, bad_argument, did_you_mean, kind_of
+from .._errors import ArgumentError, bad_argument, did_you_mean, kind_of, warn_caller
+from .._layers.packed import codes_of
 from .._selection.settings import Kernels, Use, layer_of
+from .._torch import module_tables, state_hook_tables
 from . import quantizing
-from .packed import PackedWeight
+from .conventions import declare
+from .pretrained import holds_pretrained, transformers_problem
 from .probes import isolated
 from .replacement import Replacement, install, is_patched, replacements_on
 from .reports import RECORD, Record, checked_model
-from .survey import holds_pretrained, survey, transformers_problem
+from .survey import survey
 
 _M = TypeVar("_M", bound=nn.Module)
 Skip = str | type[nn.Module] | nn.Module
@@ -42,17 +47,19 @@ def kernelize(
     if quantize is not None and (not isinstance(quantize, str) or quantize not in quantizing.BITS):
         raise bad_argument("quantize", kind_of(quantize), "'int8', 'int4' or None", of="kernelize")
     earlier: Record = vars(model).get(RECORD, Record())
-    if quantize and earlier.quantize not in (None, quantize):
+    if quantize and earlier.quantize not in (None, quantize) and any(map(_is_quantized, model.modules())):
         raise ArgumentError(
             f"kernelize: the model is already quantized to {earlier.quantize}, so it cannot become {quantize}. "
             "Load the float model again."
         )
-    if quantize and holds_pretrained(model) and (problem := transformers_problem()):
-        raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
+    if holds_pretrained(model) and (problem := transformers_problem()):
+        if quantize:
+            raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
+        warn_caller(f"kernelize can replace only some of this model, which will be slower: {problem}", UserWarning)
     layer = layer_of("kernelize", kernels=kernel_registry)
     registry = Use(layer) if layer.kernels else earlier.registry
     paths = dict(model.named_modules(remove_duplicate=False))
-    spared = _named_by(skip, paths) or [name for name in earlier.skipped if name in paths]
+    spared = named_by(skip, paths) or [name for name in earlier.skipped if name in paths]
     skipped = {each for name in spared for each in paths[name].modules() if not _is_quantized(each)}
 
     seen = isolated(lambda: survey(model, skipped))
@@ -70,21 +77,11 @@ def kernelize(
     left |= {(module, "quantization"): reason for module, reason in kept.items()}
     left |= {(paths[name], ""): "skipped" for name in spared if paths[name] in skipped}
     reasons = tuple((names[module], subject, reason) for (module, subject), reason in left.items())
-    record = Record(reasons, tuple(spared), earlier.quantize or (quantize if chosen else None), registry)
-    checkpoints = None
-    if chosen and holds_pretrained(model):
-        from .checkpoints import declaring
+    record = Record(reasons, tuple(spared), quantize if chosen else earlier.quantize, registry)
 
-        checkpoints = declaring(model, chosen, record.quantize, spared)
-
-    # Nothing above has changed the model, and nothing below can fail.
-    _strip(model)
-    quantizing.commit(chosen, packed)
-    for replacement in replacements:
-        install(replacement)
-    vars(model)[RECORD] = record
-    if checkpoints:
-        checkpoints()
+    with _all_or_none(model):
+        quantizing.commit(chosen, packed)
+        _install(model, replacements, {model: record})
     return model
 
 
@@ -92,32 +89,59 @@ def restore(model: _M) -> _M:
     """Undo `kernelize`, and return the model. Quantized layers stay quantized."""
     checked_model(model, "restore")
     records = {module: vars(module)[RECORD] for module in model.modules() if RECORD in vars(module)}
-    quantized = [each for module in model.modules() if _is_quantized(module) for each in replacements_on(module)]
-    _strip(model)
+    quantized = [
+        copy.copy(each) for module in filter(_is_quantized, model.modules()) for each in replacements_on(module)
+    ]
     for replacement in quantized:
-        install(replacement)
-    for module, record in records.items():
-        if record.quantize:
-            vars(module)[RECORD] = Record(quantize=record.quantize)
+        replacement.carry(None)
+    with _all_or_none(model):
+        kept = {module: Record(quantize=each.quantize) for module, each in records.items() if each.quantize}
+        _install(model, quantized, kept)
     return model
 
 
-def _strip(model: nn.Module) -> None:
+@contextmanager
+def _all_or_none(model: nn.Module) -> Iterator[None]:
+    """Puts every module back as it was if the block is cut short, as by Ctrl-C."""
+    tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = [
+        (table, table.copy())
+        for module in model.modules()
+        for table in (vars(module), module_tables(module)[0], *state_hook_tables(module))
+    ]
+    try:
+        yield
+    except BaseException:
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+        raise
+    for table, before in tables:
+        for name, old in before.items():
+            if isinstance(old, Replacement) and table.get(name) is not old:
+                old.carry(None)  # which ends a cycle, so that the weights a route holds go at once
+
+
+def _install(model: nn.Module, replacements: list[Replacement], records: dict[nn.Module, Record]) -> None:
+    """In the place of all that earlier calls left."""
     for module in model.modules():
         vars(module).pop(RECORD, None)
-        for name, replacement in [each for each in vars(module).items() if isinstance(each[1], Replacement)]:
-            replacement.carry(None)  # which ends a cycle, so that the weights a route holds go at once
-            if name == replacement.attribute:
+        for name, old in [each for each in vars(module).items() if isinstance(each[1], Replacement)]:
+            if name == old.attribute:
                 del vars(module)[name]
             else:  # another library has wrapped ours, and keeps it under this name
-                vars(module)[name] = getattr(type(module), replacement.attribute).__get__(module)
+                vars(module)[name] = getattr(type(module), old.attribute).__get__(module)
+    for replacement in replacements:
+        install(replacement)
+    for module, record in records.items():
+        vars(module)[RECORD] = record
+    declare(model)
 
 
 def _is_quantized(module: nn.Module) -> bool:
-    return any(isinstance(each, PackedWeight) for each in (vars(module).get("weight"), *module.children()))
+    return codes_of(module_tables(module)[0].get("weight")) is not None
 
 
-def _named_by(skip: Skip | Iterable[Skip], paths: dict[str, nn.Module]) -> list[str]:
+def named_by(skip: Skip | Iterable[Skip], paths: dict[str, nn.Module]) -> list[str]:
     """The full names of the modules to spare. A name matches from any dot on, and may hold wildcards."""
     listed = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, (str, nn.Module)) else [skip]
     names: list[str] = []

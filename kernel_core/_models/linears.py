@@ -8,12 +8,15 @@ from torch import nn
 
 from .. import ops
 from .._errors import ArgumentError
+from .._layers.arithmetic import project
+from .._layers.packed import PackedWeight, codes_of
 from .._torch import ORDINARY_TYPES, any_autocast, module_tables
-from .packed import PackedWeight
+from ..stored import stored
 from .probes import agree, noise, rows_of_every_size, same_gradients, same_in_training, stand_in
 from .replacement import Mismatch, Recipe, Replacement
 
 
+@stored
 class Linear(Replacement):
     kind = "linear"
 
@@ -33,7 +36,10 @@ class Linear(Replacement):
         weight: Any = self.module.weight
         bias = getattr(self.module, "bias", None)
         if type(weight) is PackedWeight:
-            return weight.project(x, bias)
+            if (codes := codes_of(weight)) is not None:
+                return project(x, codes, bias, weight.dtype)
+            if not weight.requires_grad and not torch.compiler.is_dynamo_compiling():
+                weight = weight.floats()
         if type(weight) not in ORDINARY_TYPES or (weight.dtype != x.dtype and not any_autocast()):
             return self.own(x)
         try:
@@ -43,19 +49,23 @@ class Linear(Replacement):
 
     def describe(self) -> str:
         weight = self.module.weight
-        return f"quantized_linear, int{weight.bits}" if isinstance(weight, PackedWeight) else "linear"
+        if codes := codes_of(weight):
+            return f"quantized_linear, int{codes.bits}"
+        return "linear, float since its weight was written to" if isinstance(weight, PackedWeight) else "linear"
 
 
 def recognise_linear(module: nn.Module) -> Recipe | None:
     parameters, buffers, children = module_tables(module)
     weight, bias = parameters.get("weight"), parameters.get("bias")
-    if isinstance(packed := getattr(module, "weight", None), PackedWeight) and not isinstance(module, nn.Embedding):
-        return partial(Linear, transposed=packed.transposed)
     if isinstance(weight, nn.UninitializedParameter):
         raise Mismatch("its weight does not exist until its first call")
     if weight is None or weight.ndim != 2 or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         return None
-    if type(weight) not in ORDINARY_TYPES or not weight.is_floating_point() or weight.layout != torch.strided:
+    if (
+        type(weight) not in (*ORDINARY_TYPES, PackedWeight)
+        or not weight.is_floating_point()
+        or weight.layout != torch.strided
+    ):
         raise Mismatch("its weight is not a dense floating tensor")
     if type(module).forward is nn.Linear.forward:
         return partial(Linear, transposed=False)

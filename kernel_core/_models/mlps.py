@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables
+from ..stored import stored
 from .linears import Linear
 from .probes import WIDTH, agree, noise, random_linear, rows_of_every_size, same_gradients, same_in_training, stand_in
 from .replacement import Mismatch, Recipe, Replacement, is_patched
@@ -18,6 +19,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 _ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
 
 
+@stored
 @dataclass(frozen=True)
 class MLPForm:
     """Names of children. Where `gate` and `up` are one layer, `gate_first` tells its halves apart."""
@@ -30,6 +32,7 @@ class MLPForm:
     trains: bool = True
 
 
+@stored
 class GatedMLP(Replacement):
     """The projections are called as modules, so their hooks and any adapter that takes their place still run."""
 

@@ -5,13 +5,14 @@ Real weights would hide wrong guesses (a norm's start as ones), and may be huge,
 
 import contextvars
 import copy
-import warnings
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .._errors import NoKernelError
 from .._selection.settings import use
@@ -25,21 +26,51 @@ WIDTH = 24  # of a stand-in's hidden states, where its code lets the weights dec
 # Errors are measured against the largest value of each row. The two GELUs differ by about 2e-4 on that scale.
 TOLERANCE = 3e-5
 _BASE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+_RANDOM = re.compile("^rand|bernoulli|nomial|normal_?$|poisson|gumbel|(uniform|exponential|geometric|cauchy)_")
 _generator: contextvars.ContextVar[torch.Generator] = contextvars.ContextVar("kernel_core.probe_generator")
 
 
+class _Draws(Mismatch):
+    pass
+
+
+class _NoDraws(TorchFunctionMode):
+    """Keeps a probe from torch's generator. All threads share that, so restoring it would repeat their numbers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _draws(getattr(func, "__name__", ""), args, kwargs):
+            raise _Draws("it draws random numbers")
+        return func(*args, **kwargs)
+
+
+def _draws(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name == "scaled_dot_product_attention":
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    if "dropout" in name:
+        options = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+        return bool(options.get("p") and options.get("training", options.get("train")))
+    if name.startswith("rrelu"):
+        return bool(kwargs.get("training", True))
+    if name == "multi_head_attention_forward":
+        return bool(kwargs.get("training", True) and args[10])
+    if not _RANDOM.search(name) or kwargs.get("generator") is not None:
+        return False
+    filled = args[0] if args else kwargs.get("tensor")
+    return not getattr(filled, "is_meta", False)
+
+
 def isolated(work: Callable[[], _T]) -> _T:
-    """Run probes on the reference, clear of the caller's scope, traces, autocast, grad mode and random state."""
+    """Run probes on the reference, clear of other threads and the caller's scope, traces, autocast and grad mode."""
 
     def run() -> _T:
         _generator.set(torch.Generator().manual_seed(0))
         with (
             use(prefer="reference", strict=False),
-            torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.no_grad(),
             without_autocast(),
-            warnings.catch_warnings(action="ignore"),
+            _NoDraws(),
         ):
             if torch.get_default_device().type == "cpu":
                 return work()
@@ -140,6 +171,8 @@ def same_in_training(candidate: Replacement, x: Tensor) -> bool:
     candidate.module.train()
     try:
         return agree(candidate.own(x), expected)
+    except _Draws:
+        return False
     finally:
         candidate.module.eval()
 

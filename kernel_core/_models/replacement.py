@@ -9,19 +9,22 @@ from torch import nn
 
 from .._selection.settings import Use
 from .._torch import REPLICATE
+from ..stored import stored
 
 
 class Mismatch(Exception):
     """Why a module is left alone."""
 
 
+@stored
 class Replacement:
     """An instance attribute that hides the class's method, and calls it for whatever it cannot do itself.
 
     Weights are looked up on each call, so a copy, a move or a load needs no bookkeeping.
     """
 
-    attribute: ClassVar[str] = "forward"
+    attribute = "forward"
+    reported: ClassVar[bool] = True
     kind: ClassVar[str] = "model"
     # The scope that holds the model's kernel registry. Every replacement enters it, so it is in force in any thread,
     # in a call of one submodule, and in a checkpoint's recomputation.
@@ -82,10 +85,12 @@ class Replacement:
         self.carry(self.registry)
 
 
+@stored
 class Replicator(Replacement):
     """Gives nn.DataParallel replicas that run their own code: a replacement would run the original's weights."""
 
     attribute = REPLICATE
+    reported = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         replica = self.own(*args, **kwargs)
@@ -104,7 +109,7 @@ Recipe = Callable[[nn.Module], Replacement]
 
 
 def replacements_on(module: nn.Module) -> list[Replacement]:
-    return [each for each in vars(module).values() if isinstance(each, Replacement) and type(each) is not Replicator]
+    return [each for each in vars(module).values() if isinstance(each, Replacement) and each.reported]
 
 
 def is_patched(module: nn.Module, attribute: str = "forward") -> bool:

@@ -8,13 +8,15 @@ from typing import Any
 from torch import nn
 
 from .._errors import bad_argument, kind_of
+from .._layers.packed import codes_of
 from .._selection.settings import Use
-from .packed import PackedWeight
+from ..stored import stored
 from .replacement import replacements_on
 
 RECORD = "_kernel_core_record"
 
 
+@stored
 @dataclass(frozen=True)
 class Record:
     """What `kernelize` leaves on the model that it was given. `left` holds (module's name, subject, reason)."""
@@ -86,11 +88,11 @@ def report(model: nn.Module) -> Report:
                 replaced.append(Entry(name, kind, each.kind, each.describe()))
             else:
                 left.append(Entry(name, kind, each.kind, "its code, or that of a part, has changed since kernelize"))
-        if isinstance(module, nn.Embedding) and isinstance(weight := module.weight, PackedWeight):
-            replaced.append(Entry(name, kind, "embedding", f"rows of an int{weight.bits} weight"))
+        if isinstance(module, nn.Embedding) and (codes := codes_of(module.weight)):
+            replaced.append(Entry(name, kind, "embedding", f"rows of an int{codes.bits} weight"))
         for inner, subject, reason in vars(module).get(RECORD, Record()).left:
             path = ".".join(filter(None, (name, inner)))
-            quantized = isinstance(getattr(modules.get(path), "weight", None), PackedWeight)
+            quantized = codes_of(getattr(modules.get(path), "weight", None))
             if path in modules and not quantized:
                 left.append(Entry(path, type(modules[path]).__name__, subject or None, reason))
     return Report(tuple(replaced), tuple(left))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._errors import ArgumentError
+from ..stored import stored
 from .probes import WIDTH, agree, noise, stand_in
 from .replacement import Mismatch, Recipe, Replacement
 
@@ -19,6 +20,7 @@ from .replacement import Mismatch, Recipe, Replacement
 _MARK = "_kernel_core_repeats_its_half"
 
 
+@stored
 class Rotary(Replacement):
     kind = "rotary embedding"
 
@@ -50,6 +52,7 @@ def recognise_rotary(module: nn.Module) -> Recipe | None:
     return Rotary
 
 
+@stored
 @dataclass(frozen=True)
 class Rotation:
     """Stands for `original(q, k, cos, sin)`."""

@@ -1,6 +1,5 @@
 """Looking a model over: what each module is, or why it is none of the things we know. Nothing is changed."""
 
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +11,7 @@ from .attention import recognise_attention
 from .linears import recognise_linear
 from .mlps import recognise_mlp
 from .norms import recognise_norm
-from .packed import PackedWeight
+from .pretrained import holds_pretrained, transformers_problem
 from .probes import fingerprint, probing
 from .replacement import Mismatch, Recipe, Replacement, is_patched
 from .rotary import recognise_rotary
@@ -57,21 +56,9 @@ def survey(model: nn.Module, skipped: Collection[nn.Module], *, routes: bool = T
     return result
 
 
-def holds_pretrained(model: nn.Module) -> bool:
-    """Whether any part is one of Transformers' models. Asking imports nothing."""
-    loaded = sys.modules.get("transformers.modeling_utils")
-    return loaded is not None and any(isinstance(each, loaded.PreTrainedModel) for each in model.modules())
-
-
-def transformers_problem() -> str | None:
-    version = sys.modules["transformers"].__version__
-    major, minor = (int(each) for each in version.split(".")[:2])
-    return None if major == 5 and minor >= 27 else f"it needs Transformers 5, from 5.27 on, and this is {version}"
-
-
 def _children_first(module: nn.Module, records: bool, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, bool]]:
     """Each module, and whether the nearest of Transformers' models around it records attention weights by hooks."""
-    if module in seen or isinstance(module, PackedWeight):
+    if module in seen:
         return
     seen.add(module)
     if hasattr(type(module), "can_record_outputs"):
@@ -83,8 +70,7 @@ def _children_first(module: nn.Module, records: bool, seen: set[nn.Module]) -> I
 
 def _key(module: nn.Module, records_attentions: bool, result: Survey) -> Hashable:
     children = list(module.children())
-    shallow = all(isinstance(each, PackedWeight) for child in children for each in child.children())
-    if not shallow:
+    if any(True for child in children for _ in child.children()):
         return module
     return fingerprint(module), records_attentions, *(child in result.found for child in children)
 

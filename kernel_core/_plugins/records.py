@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -128,8 +129,8 @@ class Kernel:
         return f"{self.backend or SCOPE}/{self.name}"
 
     def __hash__(self) -> int:
-        # `fn` and `dtypes` need not be hashable, and equal kernels must make equal scopes.
-        return hash((self.op, self.name))
+        # `fn` need not be hashable. A partial equals only itself, and scoped kernels are keyed with partials.
+        return hash((self.op, self.name, *[each for each in (self.fn, self.accepts) if type(each) is partial]))
 
 
 def _dtypes(given: object) -> Any:

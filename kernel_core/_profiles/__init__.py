@@ -14,7 +14,8 @@ def tune(
     """Run `fn()` once, check and time every kernel that accepts the calls it made, and write the winners to `path`.
 
     `budget` is the seconds that checking and timing may take, after `fn` has returned; the heaviest calls go first.
-    `progress` prints a line to stderr as each is done. Every random generator is left as it was before `fn` ran.
+    `progress` prints a line to stderr as each is done. The random generators are put back as they were before
+    `fn` ran, unless another thread, which may be drawing from them, runs meanwhile.
     """
     if not callable(fn):
         raise bad_argument("fn", kind_of(fn), "a function without arguments, such as lambda: model(x)", of="tune")

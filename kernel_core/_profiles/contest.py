@@ -11,11 +11,12 @@ from .._calling.dispatch import entry_point
 from .._calling.queries import explain
 from .._contracts.op import Arguments, Op
 from .._errors import ArgumentError
+from .._plugins.records import canonical
 from .._selection.ranking import reference_kernel
 from .._timing import time_in_turns
 from ..testing._gradients import expected_gradients, leaves
 from ..testing._oracle import as_outputs
-from ..testing._verification import Objection, objection_to, summary_of, trainable, truth_of
+from ..testing._verification import objection_to, summary_of, trainable, truth_of
 from .copies import twins
 from .invention import invented
 from .recording import Entry
@@ -49,7 +50,7 @@ class Contest:
         """`tick` is called between steps, and may raise to end the contest."""
         op = self.entry.op
         reference = reference_kernel(op).kernel.id
-        self.right = [each for each in self.entry.kernels if each not in banned]
+        self.right = [each for each in self.entry.kernels if canonical(each) not in banned]
         for sample in self.entry.samples.values():
             explain(op.name, **sample)  # refuses a tensor whose storage has been freed since
         for sample in self.entry.samples.values():
@@ -77,18 +78,16 @@ class Contest:
                 return False
             raise
         gradients = expected_gradients(op, arguments, trainable(arguments)) if trainable(arguments) else None
-        objections: dict[str, Objection] = {}
-        for kernel in self.right:
+        for kernel in list(self.right):
             tick()
             # The reference is the definition: where rounding takes it past the tolerance, nothing better is known.
             if kernel != reference and (found := objection_to(op, kernel, twins(arguments), truth, gradients)):
-                objections[kernel] = found
-        if objections and not real:
-            own = objection_to(op, reference, twins(arguments), truth, gradients)
-            if own and own.status == "failed":
-                return False  # these values are too hard for the tolerance, and the workload never had them
-        self.right = [each for each in self.right if each not in objections]
-        self.faults |= {kernel: each.reason for kernel, each in objections.items() if each.status == "failed"}
+                own = None if real else objection_to(op, reference, twins(arguments), truth, gradients)
+                if own and own.status == "failed":
+                    return False  # these values are too hard for the tolerance, and the workload never had them
+                self.right.remove(kernel)
+                if found.status == "failed":
+                    self.faults[kernel] = found.reason
         return True
 
     def _time(self, tick: Callable[[], object]) -> None:

@@ -57,7 +57,7 @@ class Recorder(Trace):
         op, call = cast(Op, plan.op), plan.call
         with self._lock:
             case, text = self.workload.case_of(op, call), exact_text(op, call)
-            key = (case, text, plan.kernel.id, scope.current.get())
+            key = (case, text, plan.kernel.id, scope.current_key())
             entry = self._known.get(key) or self._entry(op, call, case)
             _cache.store(self._known, key, entry)
             entry.calls += 1

@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from time import monotonic
 
@@ -12,8 +12,11 @@ from .._errors import ArgumentError, ProfileWarning, bad_argument, kind_of, warn
 from .._files import check_writable
 from .._plugins.call import shown
 from .._plugins.records import canonical
+from .._selection.profiles.reading import rejected_at
+from .._selection.profiles.records import Rejected
 from .._selection.profiles.workload import Case
 from .._selection.profiles.writing import write_profile
+from .._selection.ranking import reference_kernel
 from .._selection.settings import Use
 from .contest import Contest, winner
 from .isolation import as_recorded, random_state_kept
@@ -35,15 +38,21 @@ def tuned(fn: Callable[[], object], path: str, budget: float, progress: bool) ->
     check_writable(path, "profile")
     with random_state_kept():
         recorder = _recorded(fn)
-        entries = sorted(recorder.entries.values(), key=lambda each: -each.work)
-        say(f"tuning {sum(each.calls for each in entries)} calls in {len(entries)} ranges, for up to {budget:g} s")
-        contests = _held(entries, monotonic() + budget, say)
+    entries = sorted(recorder.entries.values(), key=lambda each: -each.work)
+    say(f"tuning {sum(each.calls for each in entries)} calls in {len(entries)} ranges, for up to {budget:g} s")
+    # A fault may show on few inputs, so passing on this workload's does not clear a kernel.
+    rejected = {op: dict(faults) for op, faults in rejected_at(path).items()}
+    contests = _held(entries, rejected, monotonic() + budget, say)
 
-    results = [_result(each, _faults(each.entry, contests)) for each in contests]
+    results = [_result(each, rejected) for each in contests]
     # The backends of calls that were not tuned are recorded too, or strict mode would leave those to the reference.
-    untuned = [each.default.partition("/")[0] for each in results if each.skipped and each.default not in each.rejected]
+    untuned = [
+        next((kernel.partition("/")[0] for kernel in entry.kernels if kernel not in result.rejected), None)
+        for entry, result in zip(entries, results, strict=True)
+        if result.skipped
+    ]
     if results or not os.path.exists(path):
-        write_profile(path, recorder.workload.sections(_choices(entries, results)), untuned)
+        write_profile(path, recorder.workload.sections(_choices(entries, results)), rejected, filter(None, untuned))
     tuning = Tuning(path, tuple(results))
     say(summary(tuning))
     _warn(tuning)
@@ -61,7 +70,11 @@ def _recorded(fn: Callable[[], object]) -> Recorder:
     return recorder
 
 
-def _held(entries: Sequence[Entry], deadline: float, say: Callable[[str], None]) -> list[Contest]:
+def _held(
+    entries: Sequence[Entry], rejected: dict[str, dict[str, str]], deadline: float, say: Callable[[str], None]
+) -> list[Contest]:
+    """Adds the faults that are found to `rejected`."""
+
     def tick() -> None:
         if monotonic() >= deadline:
             raise _OutOfTime
@@ -75,29 +88,24 @@ def _held(entries: Sequence[Entry], deadline: float, say: Callable[[str], None])
                 contest.skipped = "a call that writes to its arguments and needs a gradient cannot be repeated"
             else:
                 with as_recorded(entry):
-                    contest.hold(_faults(entry, contests), tick)
+                    contest.hold(rejected.get(entry.op.name, {}), tick)
         except _OutOfTime:
             contest.skipped = _NO_TIME
         except ArgumentError as error:  # the workload has since freed or changed a tensor that was not copied
             contest.skipped = str(error)
+        # A kernel that is wrong on one call of an op is trusted with none. The reference is the last resort.
+        for kernel, fault in contest.faults.items():
+            if kernel != reference_kernel(entry.op).kernel.id:
+                rejected.setdefault(entry.op.name, {})[canonical(kernel)] = f"on {_brief(entry)}, {fault}"
         if contest.skipped != _NO_TIME:
-            say(f"[{len(contests)}/{len(entries)}] {_result(contest, _faults(entry, contests))}")
+            say(f"[{len(contests)}/{len(entries)}] {_result(contest, rejected)}")
     return contests
 
 
-def _faults(entry: Entry, contests: Sequence[Contest]) -> dict[str, str]:
-    """A kernel that is wrong on one call of an op is trusted with none on that hardware."""
-    faults: dict[str, str] = {}
-    for contest in contests:
-        if contest.entry.op is entry.op and contest.entry.case[:2] == entry.case[:2]:
-            for kernel, fault in contest.faults.items():
-                if kernel in entry.kernels:
-                    faults.setdefault(kernel, f"on {_brief(contest.entry)}, {fault}")
-    return faults
-
-
-def _result(contest: Contest, faults: Mapping[str, str]) -> Result:
+def _result(contest: Contest, rejected: Rejected) -> Result:
     entry = contest.entry
+    known = rejected.get(entry.op.name, {})
+    faults = contest.faults | {each: known[canonical(each)] for each in entry.kernels if canonical(each) in known}
     right = [each for each in contest.right if each not in faults]
     skipped = contest.skipped or (None if right else "no kernel gave a right result")
     seconds = {kernel: median(times) for kernel, times in contest.times.items()}
@@ -129,8 +137,8 @@ def _choices(entries: Sequence[Entry], results: Sequence[Result]) -> dict[Case, 
 def _warn(tuning: Tuning) -> None:
     faults = {(each.op, kernel): fault for each in tuning.results for kernel, fault in each.rejected.items()}
     messages = [
-        f"tune rejected {kernel} for {op}: {fault}. Calls that the profile does not list may still run it; "
-        f"disable={{'{op}': '{kernel}'}} prevents that."
+        f"tune rejected {kernel} for {op}: {fault}. It runs no such call under {tuning.path}. Once it is mended, "
+        'remove it from "rejected" there.'
         for (op, kernel), fault in faults.items()
     ]
     for reason, count in Counter(each.skipped for each in tuning.results if each.skipped).items():

@@ -10,8 +10,10 @@ from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
+from .._torch import within_autograd
 from . import scope
 from .policy import Layer
+from .recomputation import rejoin
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -32,11 +34,14 @@ traced = _Traced()
 
 def run_with_tokens(tokens: Iterable[str], fn: Callable[..., Any], /, **kwargs: Any) -> Any:
     """Call `fn` with the layers that were bound where it was traced on top of the current scope."""
+    rejoined = within_autograd() and rejoin()
     entered = scope.current.set(scope.stacked(scope.current.get(), [_layers[token] for token in tokens]))
     try:
         return fn(**kwargs)
     finally:
         scope.current.reset(entered)
+        if rejoined:
+            rejoined.undo()
 
 
 class _Carried:
@@ -54,6 +59,7 @@ class _Carried:
                 return step(*args, **kwargs)
             finally:
                 traced.tokens = tokens
+        rejoined = within_autograd() and rejoin()
         outer = scope.current.get()
         scope.current.set(scope.stacked(outer, reversed(self._layers)))
         try:
@@ -61,6 +67,8 @@ class _Carried:
         finally:
             self._layers = scope.layers_of(scope.current.get(), down_to=outer)
             scope.current.set(outer)
+            if rejoined:
+                rejoined.undo()
 
     def generator(self, inner: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         step: Callable[[Any], Any] = inner.send

@@ -16,9 +16,6 @@ from .contenders import Contender, Verdict
 from .limits import input_limit
 from .ranking import ranking
 
-# Kernels that raised KernelUnavailable, with the reason for each call signature.
-_set_aside: dict[Kernel, dict[str, str]] = {}
-
 
 # These two are tuples, since every cache miss makes both and a frozen dataclass costs a microsecond more.
 class Request(NamedTuple):
@@ -71,9 +68,10 @@ def select(request: Request, *, ask_all: bool = False) -> Choice:
 
 
 def set_aside(kernel: Kernel, call: Call, error: KernelUnavailable) -> None:
-    if kernel not in _set_aside:
-        _cache.store(_set_aside, kernel, {})
-    _cache.store(_set_aside.get(kernel, {}), repr(call), str(error) or "raised KernelUnavailable")
+    aside = _cache.tables.set_aside
+    if kernel not in aside:
+        _cache.store(aside, kernel, {})
+    _cache.store(aside.get(kernel, {}), repr(call), str(error) or "raised KernelUnavailable")
     # The same call may be cached under other spellings and in other scopes.
     plans = _cache.tables.plans
     for key, plan in plans.copy().items():
@@ -90,7 +88,8 @@ def _declines(
         return f"only the reference can serve this call: {reference_only}"
     if reason := input_limit(contender.registered, call, tensors):
         return reason
-    if _set_aside and kernel in _set_aside and (reason := _set_aside.get(kernel, {}).get(repr(call))):
+    aside = _cache.tables.set_aside
+    if aside and kernel in aside and (reason := aside.get(kernel, {}).get(repr(call))):
         return reason
     if contender.device is not call.device:
         call = replace(call, device=contender.device)

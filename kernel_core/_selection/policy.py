@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from .._contracts.op import Op
 from .._plugins.records import CPU, Kernel
 from .._plugins.registration import Registered
+from ..stored import stored
 from .profiles.records import Profile
 
 # (op, names) pairs; an op of None stands for every op.
 Rules = tuple[tuple[str | None, tuple[str, ...]], ...]
 
 
+@stored
 @dataclass(frozen=True)
 class Layer:
     """One `use` block's settings, or the process's. None leaves a setting to the layers outside."""
@@ -24,6 +26,8 @@ class Layer:
     strict: bool | None = None
     profile: Profile | Literal[False] | None = None
     registered: tuple[Registered, ...] = field(default=(), compare=False)
+    # The key of the scope that it last made, by that of the scope outside: entering it again compares no settings.
+    latest: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,12 @@ def process_layer() -> Layer:
     return _layer
 
 
+def environment_layer() -> Layer:
+    process_layer()
+    assert _environment is not None
+    return _environment
+
+
 def amend(changes: dict[str, Any]) -> None:
     """Set fields of the process's layer. None, or no changes at all, restores what the environment says."""
     global _layer

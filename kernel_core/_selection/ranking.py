@@ -28,11 +28,11 @@ INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_
 
 def ranking(op: Op, device: torch.device | Device, named: tuple[str, ...] | None) -> Ranking:
     """The ranking in the current scope, for a real device or an assumed one, among the backends `named`."""
-    table, within = _cache.tables.rankings, scope.current.get()
-    key = (op, device, named, within)
+    table, key = _cache.tables.rankings, (op, device, named, scope.current_key())
     found: Ranking | None = table.get(key)
     if found is None:
-        found = _rank(op, device, named, policy_for(canonical(op.name), [*scope.layers_of(within), process_layer()]))
+        layers = [*scope.layers_of(scope.current.get()), process_layer()]
+        found = _rank(op, device, named, policy_for(canonical(op.name), layers))
         _cache.store(table, key, found)
     return found
 
@@ -132,6 +132,8 @@ def _contender(base: Contender, registered: Registered, policy: Policy) -> Conte
     kernel = registered.kernel
     names = base.names | {canonical(base.backend), canonical(kernel.id)}
     out = policy.shuts_out(names)
+    if not out and policy.profile and canonical(kernel.id) in (faults := policy.profile.rejected.get(kernel.op, {})):
+        out = f"rejected by the profile {policy.profile.path}: {faults[canonical(kernel.id)]}"
     if not out and kernel.device_type not in (None, "any", base.device.type):
         out = f"serves {kernel.device_type} devices, not {base.device.type}"
     return replace(

@@ -8,12 +8,16 @@ from typing import Any, Literal, Self, TypeVar, cast
 from .._errors import BackendError, bad_argument, kind_of
 from .._files import checked_path
 from .._plugins.records import SCOPE, Kernel, canonical
-from .._plugins.registration import register_kernels
+from .._plugins.registration import Registered, register_kernels
+from .._torch import within_autograd
+from ..stored import stored
 from . import scope
 from .binding import bound
+from .leases import leased
 from .policy import Layer, Rules
 from .process import amend, find_op, unknown_name
 from .profiles.reading import read_profile
+from .recomputation import end_block, rejoin
 
 Names = str | Iterable[str] | Mapping[str, str | Iterable[str]]
 Kernels = Kernel | Iterable[Kernel]
@@ -29,11 +33,14 @@ class Use:
         self._layer = layer
 
     def __enter__(self) -> Self:
+        if within_autograd():
+            rejoin(for_block=True)
         scope.enter(self._layer)
         return self
 
     def __exit__(self, *error: object) -> None:
         scope.leave(self._layer)
+        end_block()
 
     def __call__(self, fn: _F) -> _F:
         if isinstance(fn, (staticmethod, classmethod)):
@@ -50,6 +57,7 @@ class Use:
         )
 
 
+@stored
 def _restored(kernels: list[Kernel], rest: Layer) -> Use:
     """Ops belong to their process, so a copy's kernels are registered again."""
     layer = layer_of("use", kernels=kernels)
@@ -91,6 +99,7 @@ def configure(
     given = dict(kernels=kernels, prefer=prefer, disable=disable, only=only, strict=strict, profile=profile)
     given = {name: value for name, value in given.items() if value is not _UNCHANGED}
     layer = layer_of("configure", **given)
+    scope.steered.add(True)
     amend({name: getattr(layer, name) for name in [*given, *(["registered"] if "kernels" in given else [])]})
 
 
@@ -104,7 +113,12 @@ def layer_of(of: str, *, kernels: Any = None, strict: Any = None, profile: Any =
             came = kind_of(kernels if isinstance(kernels, Mapping) else kernel)
             raise bad_argument(argument, came, "a list of Kernel(op, fn) records", of=of)
     paired = tuple((find_op(kernel.op), kernel) for kernel in listed)
-    registered = tuple(each for op in dict(paired) for each in register_kernels(op, SCOPE, listed))
+    registered: tuple[Registered, ...] = ()
+    for op in dict(paired):
+        owners = [kernel for kernel in listed if kernel.op == op.name]
+        fitted = register_kernels(op, SCOPE, owners)
+        # The process's kernels are held outright, since another thread may replace them in the middle of a call.
+        registered += fitted if of == "configure" else tuple(map(leased, fitted, owners))
     rules = {setting: _rules(value, setting, of) for setting, value in names.items()}
     if profile is not None and profile is not False:
         profile = read_profile(checked_path(profile, "profile", of), of)

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -72,11 +73,11 @@ class Worker:
 
         # OpenMP keeps a team for each thread that has used it, and a child would wait for ever for its parent's team.
         # A new thread has none, so its child starts one of its own, and threaded kernels run threaded.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
-            thread = threading.Thread(target=fork)
-            thread.start()
-            thread.join()
+        # The filter covers this module alone: `catch_warnings` would undo what other threads do to the filters.
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, re.escape(__name__))
+        thread = threading.Thread(target=fork)
+        thread.start()
+        thread.join()
         os.close(writing)
         (pid,) = outcome
         if isinstance(pid, OSError):

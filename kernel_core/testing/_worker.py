@@ -79,14 +79,15 @@ def work(job: Job, emit: Emit, *, fenced: bool) -> None:
 def _default_settings() -> Iterator[None]:
     """No scope, `configure` or variable hides a kernel, and no mode of the caller's changes what it computes."""
     before, token = process_layer(), scope.current.set(None)
-    amend(dict(kernels=(), registered=(), prefer=(), disable=(), only=(), strict=False))
+    cleared = dict(kernels=(), registered=(), prefer=(), disable=(), only=(), strict=False, profile=False)
+    amend(cleared)
     try:
         with torch.inference_mode(False), torch.enable_grad(), without_autocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore", PluginWarning)  # the report has the cause
             yield
     finally:
         scope.current.reset(token)
-        amend(vars(before))
+        amend({name: getattr(before, name) for name in cleared})
 
 
 def _usable_device(job: Job, emit: Emit) -> torch.device | None:

@@ -146,7 +146,9 @@ def test_a_kernel_that_is_wrong_at_one_size_loses_all_even_as_the_default(add_ba
     with pytest.warns(kc.ProfileWarning, match="rejected acme/k"):
         tune(lambda: [kc.ops.softmax(torch.ones(width)) for width in (4096, 16, 15)], path)
     assert chosen(path, "softmax", torch.ones(4096)) == "slow/k"
-    assert "acme" not in path.read_text()
+    document = json.loads(path.read_text())
+    assert list(document.pop("rejected")["softmax"]) == ["acme/k"]
+    assert "acme" not in str(document)
 
 
 def test_a_wrong_gradient_never_wins(add_backend, softmax, costing, path):

@@ -1,5 +1,6 @@
 """The forward of a decoder that takes the fast route, and the calls for which it steps aside."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ... import _cache
 from ..._selection import scope
 from ..._torch import any_autocast, interception, module_tables
+from ...stored import stored
 from ..replacement import Mismatch, Replacement, is_patched
 from .blocks import best_way
 from .cache import Store, release, store_for
@@ -24,6 +26,7 @@ _KNOWN = frozenset((*INPUTS, *_RECORDED, "return_dict"))
 _Way = Callable[..., Tensor]
 
 
+@stored
 @dataclass(frozen=True)
 class Names:
     """The decoder's children. The embedding and the last norm are called as modules, so they may be anything."""
@@ -43,9 +46,10 @@ class Binding:
     layers: Sequence[Arguments] = ()
     windows: list[int | None] = field(default_factory=list)
     # By the state of the plugins, the scope and the input's size: how each kind of layer is run.
-    ways: dict[Hashable, tuple[object, dict[Hashable, tuple[_Way, _Way]]]] = field(default_factory=dict)
+    ways: dict[Hashable, tuple[Callable[[], object], dict[Hashable, tuple[_Way, _Way]]]] = field(default_factory=dict)
 
 
+@stored
 class Route(Replacement):
     kind = "fast route"
     _binding: Binding | None = None
@@ -229,11 +233,11 @@ class Route(Replacement):
         return hidden
 
     def _ways(self, binding: Binding, x: Tensor, padding: Tensor | None) -> dict[Hashable, tuple[_Way, _Way]]:
-        key = (scope.current.get(), x.shape, x.dtype, x.device, padding is None)
+        key = (scope.current_key(), x.shape, x.dtype, x.device, padding is None)
         tables, ways = binding.ways.get(key, (None, {}))
-        if tables is not _cache.tables:
+        if tables is None or tables() is not _cache.tables:
             ways = {}
-            _cache.store(binding.ways, key, (_cache.tables, ways))
+            _cache.store(binding.ways, key, (weakref.ref(_cache.tables), ways))
         return ways
 
 

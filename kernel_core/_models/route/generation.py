@@ -23,6 +23,7 @@ from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengt
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..._torch import GLOBAL_HOOK_TABLES, hook_tables
+from ...stored import stored
 from ..probes import agree
 from ..replacement import Mismatch, Replacement, is_patched
 from .forward import Route
@@ -50,6 +51,7 @@ _NAMED = (
 )  # fmt: skip
 
 
+@stored
 class Generate(Replacement):
     attribute = "generate"
     kind = "generation loop"

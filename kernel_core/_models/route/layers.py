@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..._layers.packed import PackedWeight
 from ..._quantized import QuantizedWeight
 from ..._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables, module_tables
+from ...stored import stored
 from ..attention_functions import has_foreign_hooks
 from ..mlps import GatedMLP
 from ..norms import Norm
-from ..packed import PackedWeight
 from ..replacement import Mismatch, is_patched
 from ..rewiring import globals_read
 
@@ -25,6 +26,7 @@ _FREE = ("training", "scaling", "gradient_checkpointing", "attention_dropout")
 _forward = attrgetter("forward")
 
 
+@stored
 @dataclass(frozen=True)
 class Parts:
     """One layer's modules, by role. A layer that holds a skipped part is `opaque`, and is called as a module."""
@@ -65,7 +67,7 @@ def constants_of(layers: Sequence[Parts]) -> list[tuple[nn.Module, str, object]]
 
 
 def inventory(roots: Sequence[nn.Module]) -> list[tuple[nn.Module, type]]:
-    return [(each, type(each)) for root in roots for each in root.modules() if not isinstance(each, PackedWeight)]
+    return [(each, type(each)) for root in roots for each in root.modules()]
 
 
 class Watch:
@@ -86,9 +88,11 @@ class Watch:
     def module(self, module: nn.Module) -> None:
         for table in module_tables(module):
             self.entries(table, *table)
-        if not isinstance(module, PackedWeight):
-            self.entries(vars(module), "forward")
-            self._hooks += hook_tables(module)[:2]
+        if isinstance(weight := module_tables(module)[0].get("weight"), PackedWeight):
+            self.entries(vars(weight), "store")
+            self.entries(vars(weight.store), "matrix")
+        self.entries(vars(module), "forward")
+        self._hooks += hook_tables(module)[:2]
 
     def unchanged(self) -> bool:
         return all(map(is_, map(dict.get, self._tables, self._keys), self._values))
@@ -156,9 +160,10 @@ def arguments_of(parts: Parts, window: int | None, watch: Watch) -> Arguments:
 
 def _weight(module: nn.Module, name: str) -> Any:
     value = getattr(module, name)
-    if isinstance(value, PackedWeight):
-        return value.held()
+    plain = value.store.matrix if isinstance(value, PackedWeight) and value.whole else value
     # A pruned or parametrized weight is no parameter: it is computed anew for each call.
-    if value is not None and (type(value) not in ORDINARY_TYPES or name not in module_tables(module)[0]):
+    if value is not None and (
+        type(plain) not in (*ORDINARY_TYPES, QuantizedWeight) or name not in module_tables(module)[0]
+    ):
         raise Mismatch("a weight is not a plain parameter")
-    return value
+    return plain

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._layers.arithmetic import row
+from ..._layers.packed import codes_of
 from ..._torch import hook_tables
-from ..packed import PackedWeight
 from .forward import Route, padding_of
 from .repeats import Repeats
 
@@ -70,15 +71,10 @@ class Stepper:
 
 
 def _embed(embedding: nn.Module, input_ids: Tensor, tokens: list[int], device: torch.device) -> Tensor:
-    weight = getattr(embedding, "weight", None)  # a wrapper, for a soft prompt say, has none
-    if (
-        isinstance(weight, PackedWeight)
-        and len(tokens) == 1
-        and weight.bits == 8
-        and 0 <= tokens[0] < weight.last.shape[0]
-    ):
+    weight: Any = getattr(embedding, "weight", None)  # a wrapper, for a soft prompt say, has none
+    if len(tokens) == 1 and (codes := codes_of(weight)) and codes.bits == 8 and 0 <= tokens[0] < codes.shape[0]:
         plain = type(embedding) is nn.Embedding and "forward" not in vars(embedding)
         if plain and not any(hook_tables(embedding)):
-            return weight.row(tokens[0]).view(1, 1, -1)
+            return row(codes, tokens[0], weight.dtype).view(1, 1, -1)
     x: Tensor = embedding(input_ids[:, -1:].to(getattr(weight, "device", device)))
     return x

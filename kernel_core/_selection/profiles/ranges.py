@@ -12,6 +12,7 @@ from ..._contracts.op import Op
 from ..._contracts.parameters import REQUIRED
 from ..._plugins.call import Call
 from ..._specs import QuantizedSpec, TensorSpec, dtype_name
+from ...stored import stored
 
 Sizes = tuple[int, ...]
 ENDLESS = 1 << 63  # the end of an open range; no size or integer argument reaches it
@@ -21,6 +22,7 @@ _RANGE = re.compile(r"(-?[0-9]{1,19})(?:\s*(\.\.)\s*(-?[0-9]{1,19})?)?")
 _dtype_name = cache(dtype_name)
 
 
+@stored
 class Kind(NamedTuple):
     """Each argument is (name, what it is, how many sizes it has or -1, its layout), in the order of the names."""
 
@@ -29,6 +31,7 @@ class Kind(NamedTuple):
     arguments: tuple[tuple[str, str, int, str], ...]
 
 
+@stored
 class Box(NamedTuple):
     """An inclusive range for each of a kind's sizes."""
 
@@ -81,11 +84,11 @@ def classify(op: Op, call: Call) -> tuple[Kind, Sizes]:
             arguments.append((name, "int", 1, ""))
             sizes += (value,)
         else:  # a float may differ in every call, and its value does not change a kernel's speed
-            arguments.append((name, "float" if type(value) is float else _literal(value), -1, ""))
+            arguments.append((name, "float" if type(value) is float else literal(value), -1, ""))
     return Kind(op.name, call.needs_grad, tuple(arguments)), sizes
 
 
-def _literal(value: object) -> str:
+def literal(value: object) -> str:
     return f"'{value}'" if isinstance(value, str) else str(value)
 
 
@@ -96,7 +99,7 @@ def exact_text(op: Op, call: Call) -> str:
         if isinstance(value, TensorSpec):
             strides = "" if value.is_contiguous() else f" strides {list(value.strides)}"
             return f"{list(value.shape)}{strides}"
-        return str(list(value.shape)) if isinstance(value, QuantizedSpec) else _literal(value)
+        return str(list(value.shape)) if isinstance(value, QuantizedSpec) else literal(value)
 
     return ", ".join(f"{name}={text(value)}" for name, value in _given(op, call))
 
@@ -113,7 +116,7 @@ def as_texts(kind: Kind, box: Box) -> dict[str, str]:
 
 
 def from_texts(op: str, needs_grad: bool, texts: Mapping[str, str]) -> tuple[Kind, Box]:
-    """The inverse of `as_texts`; `ValueError` for a bad range. A kind from a later release just matches no call."""
+    """The inverse of `as_texts`; `ValueError` for a bad range."""
     arguments, ranges = [], []
     for name, text in sorted(texts.items()):
         text = text.strip()

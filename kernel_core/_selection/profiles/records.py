@@ -7,9 +7,13 @@ from functools import lru_cache
 import torch
 
 from ..._specs import Device
+from ...stored import stored
 from .ranges import Box, Kind
 
+Rejected = Mapping[str, Mapping[str, str]]  # by op and kernel: the fault that tuning found
 
+
+@stored
 @dataclass(frozen=True)
 class Pin:
     """The first of `kernels` that accepts serves the calls of this kind in this box. `example` was one of them."""
@@ -18,8 +22,10 @@ class Pin:
     box: Box
     kernels: tuple[str, ...]
     example: str
+    place: str = ""  # in the file
 
 
+@stored
 @dataclass(frozen=True)
 class Section:
     """The choices made on one model of device."""
@@ -29,6 +35,7 @@ class Section:
     pins: tuple[Pin, ...]
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Profile:
     """Compared by identity, so that it is cheap in a scope; equal files at one path are read as one object."""
@@ -36,6 +43,7 @@ class Profile:
     path: str
     backends: Mapping[str, str | None]  # their versions
     sections: tuple[Section, ...]
+    rejected: Rejected
     told: set[str] = field(default_factory=set)  # the warnings given so far
 
     def section_for(self, device: Device) -> Section | None:

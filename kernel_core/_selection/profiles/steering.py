@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import le
 
-from ..._contracts.op import Op
-from ..._errors import ProfileWarning, warn_caller
+from ..._contracts.op import OPS, Op
+from ..._errors import ArgumentError, ProfileWarning, warn_caller
 from ..._plugins.call import Call, tensor_specs
 from ..._plugins.records import REFERENCE, SCOPE, canonical
 from ..._plugins.registry import plugins
@@ -13,6 +13,7 @@ from ..contenders import Contender, Ranking, Verdict
 from ..limits import input_limit
 from ..policy import Policy
 from ..process import shut_out
+from .checks import fitted, resembles
 from .ranges import Kind, classify, exact_text
 from .records import Pin, hardware_of
 from .writing import version_of
@@ -32,6 +33,11 @@ class Steering:
     ) -> tuple[Contender | None, list[Verdict], str | None, str | None]:
         """The choice and its verdicts as they stand, the profile's path if it decided, and why it no longer fits."""
         guide, profile = self.guide, self.guide.profile
+        if guide.misspelt and not quiet:
+            message = f"in the profile {profile.path}, {guide.misspelt}"
+            if self.ranking.strict and not guide.has_pins:  # with some, the name may well be another op's
+                raise ArgumentError(f"{call.op}: {message}")
+            guide.tell(message)
         if chosen is not None and chosen is self.settled:
             decided, misfit = True, None
         else:
@@ -104,6 +110,7 @@ class Guide:
         rankings: dict[tuple[str, ...], Ranking] = {}
         for pin in pins:
             if pin.kind.op == op.name:
+                pin = self._fitted(pin) if op.body else pin
                 if pin.kernels not in rankings:
                     rankings[pin.kernels] = self._ranking(pin.kernels)
                 steering = Steering(self, rankings[pin.kernels], pin, self.contenders.get(pin.kernels[0]))
@@ -111,6 +118,7 @@ class Guide:
         self.unlisted = Steering(self, self._ranking(()), None, None)
         backends = {kernel.partition("/")[0] for pin in pins for kernel in pin.kernels}
         self.lost_backend = self._lost(sorted(backends)) if base.strict and not named else None
+        self.misspelt = None if named else self._misspelt(pins)
         self.undisputed = self._undisputed()
 
     def steering(self, call: Call, reference_only: str | None) -> Steering:
@@ -122,9 +130,32 @@ class Guide:
                     return each
         return self.unlisted
 
+    @property
+    def has_pins(self) -> bool:
+        return bool(self._listed)
+
     def pins_against(self, backend: str) -> bool:
         """Whether the profile has choices for this op, and knows nothing of `backend`."""
-        return bool(self._listed) and canonical(backend) not in self.profile.backends
+        return self.has_pins and canonical(backend) not in self.profile.backends
+
+    def _fitted(self, pin: Pin) -> Pin:
+        try:
+            return fitted(pin, self.op)
+        except ValueError as error:
+            raise ArgumentError(f"{self.op.name}: cannot use the profile {self.profile.path}: {error}") from None
+
+    def _misspelt(self, pins: Sequence[Pin]) -> str | None:
+        """A name that is unknown here may be another program's or machine's, unless it is nearly one of ours."""
+        op, rejected = self.op.name, self.profile.rejected
+        places = dict.fromkeys(rejected, "rejected") | {pin.kind.op: pin.place for pin in pins}
+        for name, place in places.items():
+            if name not in OPS and resembles(name, OPS) == op:
+                return f"{place} names the op '{name}', which is not defined. Did you mean '{op}'?"
+        for kernel in sorted(rejected.get(op, {}).keys() - self.contenders.keys()):
+            meant = resembles(kernel, self.contenders)
+            if meant and meant not in rejected[op]:
+                return f"rejected.{op} names the kernel '{kernel}', which is not installed. Did you mean '{meant}'?"
+        return None
 
     def _undisputed(self) -> Contender | None:
         """The kernel that comes first whether a call is listed or not: where it accepts, no call need be looked up."""
@@ -132,7 +163,7 @@ class Guide:
         leaders = [each.settled for listed in self._listed.values() for each in listed]
         if first is None or first.reference or not leaders or any(each is not first for each in leaders):
             return None
-        return None if self.lost_backend or self.drift(first) else first
+        return None if self.lost_backend or self.misspelt or self.drift(first) else first
 
     def _ranking(self, kernels: tuple[str, ...]) -> Ranking:
         base, order = self.base, {kernel: index for index, kernel in enumerate(kernels)}

@@ -13,19 +13,22 @@ from ..._plugins.registry import plugins
 from ..._version import __version__
 from .ranges import as_texts
 from .reading import FORMAT, MAX_BYTES, VERSION
-from .records import Pin, Section
+from .records import Pin, Rejected, Section
 
 
-def write_profile(path: str, sections: Iterable[Section], more_backends: Iterable[str] = ()) -> None:
+def write_profile(
+    path: str, sections: Iterable[Section], rejected: Rejected, more_backends: Iterable[str] = ()
+) -> None:
     """The backends of the pinned kernels are recorded, and always `cpu_ref`, the last resort of unlisted calls."""
     sections = sorted(sections, key=lambda each: (each.device_type, each.hardware))
     names = {kernel.partition("/")[0] for each in sections for pin in each.pins for kernel in pin.kernels}
     names |= {*map(canonical, more_backends), *({"cpu_ref"} & plugins().keys())}
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if rejected else 1,  # the oldest whose readers obey all of it
         "made_with": {"kernel-core": __version__, "torch": str(torch.__version__)},
         "backends": {name: version_of(name) for name in sorted(names)},
+        **({"rejected": {op: dict(sorted(rejected[op].items())) for op in sorted(rejected)}} if rejected else {}),
         "devices": [
             {
                 "type": each.device_type,

@@ -1,14 +1,13 @@
 """Attention: which keys each query sees, and how many queries are scored at once."""
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 
 from ._dtypes import result, wide_dtype
-from ._softmax_product import fused, repeat_heads, written_out
-from ._tracing import known, ordinary
+from ._softmax_product import cleared, fused, repeat_heads, sees, written_out, written_out_past_nan
+from ._tracing import known, ordinary, readable
 
 _BLOCK_ELEMENTS = 2**23  # scores, or mask values, held at once: 32 MB in float32
 
@@ -27,10 +26,22 @@ def attention(
     like, (batch, heads, queries, _), keys = q, q.shape, k.shape[2]
     dtype = wide_dtype(q, mask)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    fusable = softcap is None and (scale is None or scale > 0) and _fusable(q, k, v, mask)
     causal = causal and not known(queries == 1)  # the last query sees every key
+    # A weight of zero times NaN is NaN, so a key or value that is not finite would reach the queries that it is hidden
+    # from. It is left out of the products, and given to the queries that see it afterwards.
+    by_query = mask is not None and mask.dim() > 1 and not known(mask.shape[-2] == 1)
+    hidden_from_some = not known(queries == 1) and (causal or window is not None or by_query)
+    traced = hidden_from_some and not readable(q, k, v, *([] if mask is None else [mask]))
+    spoilt = hidden_from_some and not traced and not math.isfinite(k.detach().sum() + v.detach().sum())
+
+    fusable = softcap is None and (scale is None or scale > 0) and not spoilt and _fusable(q, k, v, mask)
     if fusable and mask is None and window is None and (not causal or known(queries == keys)):
-        return result(fused(q, k, v, None, scale, causal), like)
+        if not traced:
+            return result(fused(q, k, v, None, scale, causal), like)
+        position = torch.arange(keys, device=q.device)[:, None]
+        first = torch.where(_is_finite(k, v), keys, position).amin(2, keepdim=True)
+        out = fused(q, cleared(k), cleared(v), None, scale, causal)
+        return result(out + torch.where(position < repeat_heads(first, heads), q.new_zeros(()), math.nan), like)
 
     mask = q.new_ones((), dtype=torch.bool) if mask is None else mask
     mask = mask[(None,) * (4 - mask.dim())]
@@ -38,10 +49,12 @@ def attention(
     if not fusable or not known(mask.shape[1] == 1):
         k, v = repeat_heads(k, heads), repeat_heads(v, heads)
 
-    # A weight of zero times NaN is NaN, so keys that no query sees (a cache's unwritten tail) are cleared.
-    seen = (_visible(mask, start, stop, keys - queries, keys, causal, window).any(2) for start, stop in blocks)
-    used = functools.reduce(torch.logical_or, seen).unsqueeze(-1)
-    k, v = torch.where(used, k, 0), torch.where(used, v, 0)
+    if traced:
+        unsound = repeat_heads(~_is_finite(k, v).all(-1, keepdim=True), heads).to(dtype)
+        k, v = cleared(k), cleared(v)
+    elif not hidden_from_some:  # every query sees the same keys; the others may be a cache's unwritten tail
+        used = _visible(mask, 0, queries, keys - queries, keys, causal, window).any(2).unsqueeze(-1)
+        k, v = torch.where(used, k, 0), torch.where(used, v, 0)
 
     outputs = []
     for start, stop in blocks:
@@ -51,9 +64,21 @@ def attention(
         alive = visible.any(-1, keepdim=True)
         bias = torch.where(visible, added, torch.where(alive, -math.inf, q.new_zeros(())))
         rows = q[:, :, start:stop]
-        out = fused(rows, k, v, bias, scale) if fusable else written_out(rows, k, v, bias, scale, softcap)
+        if fusable:
+            out = fused(rows, k, v, bias, scale)
+        elif spoilt:
+            out = written_out_past_nan(rows, k, v, bias, scale, softcap, visible)
+        else:
+            out = written_out(rows, k, v, bias, scale, softcap)
+        if traced:
+            out = out + torch.where(sees(visible, unsound), math.nan, q.new_zeros(()))
         outputs.append(torch.where(alive, out, 0))
     return result(torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0], like)
+
+
+def _is_finite(k: Tensor, v: Tensor) -> Tensor:
+    """For each element of `v`, whether it and its whole key are."""
+    return v.isfinite() & k.isfinite().all(-1, keepdim=True)
 
 
 def _visible(mask: Tensor, start: int, stop: int, past: int, keys: int, causal: bool, window: int | None) -> Tensor:

@@ -24,14 +24,43 @@ def written_out(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, softcap: float | None = None
 ) -> Tensor:
     k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    return _weights(_scaled(q, scale) @ k.mT, bias, softcap) @ v
+
+
+def written_out_past_nan(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None, softcap: float | None, visible: Tensor
+) -> Tensor:
+    """`written_out`, where what is not finite in a key or value reaches only the queries to which it is `visible`."""
+    q = _scaled(q, scale)
+    beyond = torch.where(visible, (q @ (k - cleared(k)).mT).detach(), 0)
+    out = _weights(q @ cleared(k).mT + beyond, bias, softcap) @ cleared(v)
+    for infinity in (math.inf, -math.inf):  # NaN counts as both, and their sum gives it back
+        out = out + torch.where(sees(visible, (v.isnan() | (v == infinity)).to(v.dtype)), infinity, out.new_zeros(()))
+    return out
+
+
+def cleared(kv: Tensor) -> Tensor:
+    return torch.where(kv.isfinite(), kv, 0)
+
+
+def sees(visible: Tensor, marks: Tensor) -> Tensor:
+    """For each query and column of `marks`, which is 0 or 1 for each key: whether it sees a marked key."""
+    # Unlike `@`, einsum makes no copy of `visible` for each head.
+    return torch.einsum("bhqk,bhkd->bhqd", visible.expand(-1, -1, -1, marks.shape[2]).to(marks.dtype), marks) > 0
+
+
+def _scaled(q: Tensor, scale: float | None) -> Tensor:
     if scale is None:
         scale = 1.0 if known(q.shape[-1] == 0) else 1 / math.sqrt(q.shape[-1])
-    scores = (q * scale) @ k.mT
+    return q * scale
+
+
+def _weights(scores: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor:
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:
         scores = torch.where(bias == -math.inf, -math.inf, scores + bias)
-    return torch.softmax(scores, -1) @ v
+    return torch.softmax(scores, -1)
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, causal: bool = False) -> Tensor:

@@ -25,6 +25,16 @@ def ordinary(*tensors: Tensor) -> bool:
     return not any(hasattr(t, "device_mesh") or forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
+def readable(*tensors: Tensor) -> bool:
+    """Whether code may branch on these tensors' values: nothing is recording it, and no device would have to wait."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+        return False
+    plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in tensors)
+    return plain and not torch._ops._len_torch_dispatch_stack_pre_dispatch()
+
+
 def records_gradients(*tensors: Tensor) -> bool:
     """Whether eager autograd is recording, so that a gradient of a gradient may be asked for later."""
     if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

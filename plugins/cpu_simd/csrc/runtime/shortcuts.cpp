@@ -10,6 +10,7 @@ using Handle = void**;
 struct Functions {
   int32_t (*storage_offset)(Handle, int64_t*);
   int32_t (*storage_size)(Handle, int64_t*);
+  int32_t (*dtype)(Handle, int32_t*);
   int32_t (*empty)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype, int32_t device_type,
                    int32_t device_index, Handle* result);
   int32_t (*release)(Handle);
@@ -49,6 +50,7 @@ void find() {
   library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
   const bool usable = library && look_up("aoti_torch_get_storage_offset", functions.storage_offset) &&
                       look_up("aoti_torch_get_storage_size", functions.storage_size) &&
+                      look_up("aoti_torch_get_dtype", functions.dtype) &&
                       look_up("aoti_torch_empty_strided", functions.empty) &&
                       look_up("aoti_torch_delete_tensor_object", functions.release) &&
                       look_up("aoti_torch_device_type_cpu", functions.cpu) &&
@@ -63,6 +65,8 @@ bool storage_offset(PyObject* tensor, int64_t* elements) {
 bool storage_size(PyObject* tensor, int64_t* bytes) {
   return library && functions.storage_size(handle_of(tensor), bytes) == 0;
 }
+
+bool dtype(PyObject* tensor, int32_t* code) { return library && functions.dtype(handle_of(tensor), code) == 0; }
 
 int32_t dtype_code(const char* name) {
   int32_t (*code)();

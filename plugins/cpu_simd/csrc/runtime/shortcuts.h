@@ -11,6 +11,7 @@ void find();
 // For a plain tensor that DLPack has read. The size, in bytes, may be asked only if it has a storage.
 bool storage_offset(PyObject* tensor, int64_t* elements);
 bool storage_size(PyObject* tensor, int64_t* bytes);
+bool dtype(PyObject* tensor, int32_t* code);
 
 // Torch's number for a dtype, such as "float32"; negative if it is not known.
 int32_t dtype_code(const char* name);

@@ -71,6 +71,14 @@ int64_t storage_size(PyObject* tensor) {
   return to_integer(PyObject_CallOneArg(torch.nbytes, storage.get()));
 }
 
+// DLPack reports int1 to int7 as int8, and uint1 to uint7 as uint8.
+bool is_narrower(PyObject* tensor, const DTypeInfo& info) {
+  if (info.dtype != kI8 && info.dtype != kU8) return false;
+  int32_t code;
+  if (info.torch_code >= 0 && shortcuts::dtype(tensor, &code)) return code != info.torch_code;
+  return Owned(attribute(tensor, "dtype")).get() != info.object;
+}
+
 // Null for a large or empty output. The shortcut saves a microsecond, and logs a failure instead of raising it.
 PyObject* small_output(const DTypeInfo& info, int rank, const int64_t* shape, Arena& scratch) {
   constexpr int64_t kMostElements = 1 << 20;
@@ -131,7 +139,7 @@ View Call::read(PyObject* object, const char* name, DTypes allowed) {
   const auto* info = std::find_if(std::begin(dtypes), std::end(dtypes), [&](const DTypeInfo& candidate) {
     return candidate.type_code == raw.type_code && candidate.bits == raw.bits && raw.lanes == 1;
   });
-  if (info == std::end(dtypes) || !(allowed & info->dtype))
+  if (info == std::end(dtypes) || !(allowed & info->dtype) || is_narrower(object, *info))
     raise(PyExc_TypeError, "%s: %s must be %s, got %S", signature_.op, name, describe(allowed).c_str(),
           Owned(attribute(object, "dtype")).get());
 

@@ -1,0 +1,172 @@
+"""Quantized weights in a state dict: three plain tensors each, and a tied one under its first name only.
+
+The hooks sit on a quantized layer and on every module around it. Each looks at all that is inside its module, so
+whichever part of a model is saved or loaded sees its own ties.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import ArgumentError
+from .._quantized import QuantizedWeight, quantize
+from .._specs import dtype_name
+from .._torch import state_hook_tables
+from ..stored import stored
+from .packed import PackedWeight, codes_of
+from .values import Matrix, Values
+
+# After the weight's own key. The format takes that key itself, so that loading into a float layer fails on its shape,
+# where a missing key might leave random weights behind.
+SUFFIXES = {"format": "", "codes": "_codes", "scales": "_scales"}
+# The scales go as their bits, since loaders cast every floating tensor to the model's dtype.
+_DTYPES = {"format": torch.int64, "codes": torch.uint8, "scales": torch.int16}
+
+
+def add_hooks(module: nn.Module) -> None:
+    if save_hook not in state_hook_tables(module)[0].values():
+        module.register_state_dict_post_hook(save_hook)
+        module.register_load_state_dict_pre_hook(load_hook)
+
+
+def remove_hooks(module: nn.Module) -> None:
+    for table in state_hook_tables(module):
+        for key in [key for key, each in table.items() if getattr(each, "hook", each) in (save_hook, load_hook)]:
+            del table[key]
+
+
+def entries(weight: QuantizedWeight, key: str) -> dict[str, Tensor]:
+    return {key + SUFFIXES[name]: tensor.view(_DTYPES[name]) for name, tensor in weight.state_dict().items()}
+
+
+def stored_matrix(state: Mapping[str, Any], key: str) -> Matrix | None:
+    """The weight under `key`, which is float or the inverse of `entries`; None if there is no trace of one."""
+    parts = {name: state[key + suffix] for name, suffix in SUFFIXES.items() if key + suffix in state}
+    for name, tensor in parts.items():
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"{key}{SUFFIXES[name]} is a {type(tensor).__name__}, expected a tensor")
+    if not parts or (parts.keys() == {"format"} and parts["format"].is_floating_point()):
+        return codes_of(parts.get("format")) or parts.get("format")
+    if absent := [key + suffix for name, suffix in SUFFIXES.items() if name not in parts]:
+        raise ArgumentError(f"{key}: a quantized weight came without {' and '.join(absent)}")
+    for name, dtype in _DTYPES.items():
+        if parts[name].dtype != dtype:
+            raise ArgumentError(
+                f"{key}{SUFFIXES[name]} is {dtype_name(parts[name].dtype)}, expected {dtype_name(dtype)}. The "
+                "tensors of a quantized weight hold bits, which a cast destroys: use the file as it was saved."
+            )
+    try:
+        return QuantizedWeight.from_state_dict(parts | {"scales": parts["scales"].view(torch.bfloat16)})
+    except ArgumentError as error:
+        raise ArgumentError(f"{key}: {error}") from None
+
+
+def names_by_parameter(module: nn.Module, prefix: str = "") -> dict[Tensor, list[str]]:
+    names: dict[Tensor, list[str]] = defaultdict(list)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names[parameter].append(prefix + name)
+    return names
+
+
+@stored
+def save_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    for weight, keys in names_by_parameter(module, prefix).items():
+        keys = [key for key in keys if key in state and state[key] is not weight]  # keep_vars asks for the parameter
+        if not isinstance(weight, PackedWeight) or not keys:
+            continue
+        if (codes := weight.quantized) is None:
+            state.update({key: state[key].floats() for key in keys if isinstance(state[key], PackedWeight)})
+            continue
+        if isinstance(state[keys[0]], PackedWeight):
+            state.update(entries(codes, keys[0]))
+        for key in keys[1:]:
+            for suffix in SUFFIXES.values():
+                state.pop(key + suffix, None)
+
+
+@stored
+def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    """Loads the quantized weights once all of them have passed their checks, and leaves torch nothing to do for them.
+
+    A float state dict is rounded. One from a quantized model is followed: what it holds as floats stays exact.
+    """
+    names = names_by_parameter(module, prefix)
+    followed = any(key + SUFFIXES["codes"] in state for keys in names.values() for key in keys)
+    plans: list[tuple[Tensor, list[str], Matrix]] = []
+    try:
+        for weight, keys in names.items():
+            ours = isinstance(weight, PackedWeight) or any(key + SUFFIXES["codes"] in state for key in keys)
+            if ours and any(state.get(key) is not weight for key in keys):
+                matrix = _one_matrix(state, keys)
+                if matrix is not None:
+                    layer = module.get_submodule(keys[0].removeprefix(prefix).rpartition(".")[0])
+                    plans.append((weight, keys, _fitted(matrix, weight, layer, keys[0], followed)))
+    except ArgumentError as error:
+        raise RuntimeError(f"cannot load a state dict into a quantized {type(module).__name__}: {error}") from None
+    for weight, keys, matrix in plans:
+        if isinstance(weight, PackedWeight) and weight.whole:
+            if metadata.get("assign_to_params_buffers"):
+                dtype = matrix.dtype if isinstance(matrix, Tensor) else weight.dtype
+                weight.rebind(Values(matrix, dtype, weight.transposed))
+            else:
+                weight.store.overwrite(matrix)
+            matrix = weight
+        for key in keys:
+            state[key] = matrix
+            for suffix in filter(None, SUFFIXES.values()):
+                state.pop(key + suffix, None)
+
+
+def _one_matrix(state: Mapping[str, Any], keys: list[str]) -> Matrix | None:
+    given = {key: matrix for key in keys if (matrix := stored_matrix(state, key)) is not None}
+    first = next(iter(given), None)
+    for key, matrix in given.items():
+        if matrix is not given[first] and not _same(matrix, given[first]):  # type: ignore[index]
+            raise ArgumentError(
+                f"{first} and {key} are one tied weight here, and the state dict has different values for them. "
+                "Give one of the layers a parameter of its own first."
+            )
+    return given.get(first)  # type: ignore[arg-type]
+
+
+def _same(a: Matrix, b: Matrix) -> bool:
+    a, b = (each if isinstance(each, Tensor) else each.dequantize() for each in (a, b))
+    return a.shape == b.shape and (a.is_meta or b.is_meta or a.equal(b.to(a)))
+
+
+def _fitted(matrix: Matrix, weight: Tensor, layer: nn.Module, key: str, followed: bool) -> Matrix:
+    """What `weight` is to hold."""
+    codes = codes_of(weight)
+    if isinstance(matrix, Tensor):
+        if matrix.shape != weight.shape:
+            raise ArgumentError(f"{key}: got the shape {list(matrix.shape)}, expected {list(weight.shape)}")
+        matrix = matrix.floats() if isinstance(matrix, PackedWeight) else matrix.detach()
+        if codes and not followed:
+            try:
+                with torch.inference_mode(False):
+                    matrix = quantize(matrix.T if is_transposed(layer) else matrix, codes.bits, codes.group_size)
+            except ArgumentError as error:
+                raise ArgumentError(f"{key}: {error}") from None
+    else:
+        shape = tuple(weight.shape[:: -1 if is_transposed(layer) else 1])
+        bits = codes.bits if codes else matrix.bits
+        if (matrix.shape, matrix.bits) != (shape, bits):
+            raise ArgumentError(f"{key}: got int{matrix.bits}{list(matrix.shape)}, expected int{bits}{list(shape)}")
+        if not isinstance(weight, PackedWeight) or weight.requires_grad or not weight.whole:
+            matrix = Values(matrix, weight.dtype, is_transposed(layer)).floats()
+    if isinstance(weight, PackedWeight):
+        weight.store.require_room(matrix)
+    return matrix.contiguous() if isinstance(matrix, Tensor) else matrix
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether the layer holds its weight as (inputs, outputs), as GPT-2's do."""
+    for witness in (getattr(layer, "weight", None), vars(layer).get("forward")):
+        if witness is not None and hasattr(witness, "transposed"):
+            return bool(witness.transposed)
+    if isinstance(layer, (nn.Linear, nn.Embedding)):
+        return False
+    raise ArgumentError(f"it has a quantized weight for a {type(layer).__name__} that kernelize has left alone")

@@ -1,0 +1,122 @@
+"""The layers that stay float unasked: those that must learn, and a head that outliers would spoil."""
+
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+
+from torch import Tensor, nn
+
+from .._layers.packed import codes_of
+from .linears import Linear
+from .norms import Norm
+from .pretrained import holds_pretrained, is_pretrained
+from .replacement import Replacement
+
+Found = Mapping[nn.Module, Replacement]
+
+# docs/models.md has the measurements behind these two.
+_MOST_SPREAD = 8.0  # the largest input that a feature can reach, over the median feature's
+_MOST_NOISE = 0.15  # the deviation of a logit's rounding error, at that largest input
+
+
+def to_stay_float(model: nn.Module, found: Found) -> dict[nn.Module, str]:
+    return {
+        **dict.fromkeys(_heads_with_outliers(model, found), "its input has outliers, which would reach the logits"),
+        **dict.fromkeys(_left_unfrozen(found), "it is set to learn, in a model that is mostly frozen"),
+        **dict.fromkeys(_task_heads(model), "it is a task head, which may have to learn"),
+        **dict.fromkeys(_adapters(model), "it is part of an adapter"),
+    }
+
+
+def vocabulary_layers(model: nn.Module) -> set[nn.Module]:
+    """The token embeddings and language-model heads that Transformers' models declare, and what those wrap."""
+    getters = ("get_input_embeddings", "get_output_embeddings")
+    return {layer for module in model.modules() for getter in getters for layer in _declared(module, getter)}
+
+
+def _declared(module: nn.Module, getter: str) -> list[nn.Module]:
+    try:
+        layer = getattr(module, getter)() if hasattr(type(module), getter) else None
+    except (NotImplementedError, AttributeError):
+        return []
+    return list(layer.modules()) if isinstance(layer, nn.Module) else []
+
+
+def _adapters(model: nn.Module) -> Iterator[nn.Module]:
+    """PEFT wraps a layer, and names the children that it has added."""
+    for module in model.modules():
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            if isinstance(part := getattr(module, name, None), nn.Module):
+                yield from part.modules()
+
+
+def _left_unfrozen(found: Found) -> list[nn.Module]:
+    """An adapter of the user's own making, say."""
+    weights = {module: module.weight for module, each in found.items() if isinstance(each, Linear)}
+    floats = {module: each for module, each in weights.items() if isinstance(each, Tensor) and not codes_of(each)}
+    learning = [module for module, each in floats.items() if each.requires_grad]
+    mostly_frozen = 2 * sum(floats[module].numel() for module in learning) < sum(map(Tensor.numel, floats.values()))
+    return learning if mostly_frozen else []
+
+
+def _task_heads(model: nn.Module) -> set[nn.Module]:
+    """What lies outside the bodies of the Transformers models inside, their vocabulary layers aside.
+
+    That includes the layers of another library's wrapper, which also saves those in a way of its own.
+    """
+    if not holds_pretrained(model):
+        return set()
+
+    def walk(module: nn.Module, in_body: bool) -> Iterator[nn.Module]:
+        body = module.base_model if is_pretrained(module) else None
+        # T5ForQuestionAnswering and its kin are their own base models, with the head as a child.
+        has_own_head = body is module and "For" in type(module).__name__
+        for child in module.children():
+            inside = in_body if body is None else child is body or body is module
+            yield from walk(child, inside and not (has_own_head and isinstance(child, nn.Linear)))
+        if not in_body and body is None:
+            yield module
+
+    vocabulary = vocabulary_layers(model)
+    # BERT's language-model head is a module around its output layer.
+    around = [
+        each for each in model.modules() if not is_pretrained(each) and not vocabulary.isdisjoint(each.children())
+    ]
+    return set(walk(model, False)) - vocabulary - {layer for each in around for layer in each.modules()}
+
+
+def _heads_with_outliers(model: nn.Module, found: Found) -> Iterator[nn.Module]:
+    """Softmax ignores what a few huge inputs add to all logits alike, and not the rounding error that they multiply.
+
+    The norm before the head bounds each input, whatever the text, so no sample of text is needed.
+    """
+    for module in filter(is_pretrained, model.modules()):
+        for head in _declared(module, "get_output_embeddings"):
+            linear, weight = found.get(head), getattr(head, "weight", None)
+            if (
+                isinstance(linear, Linear)
+                and isinstance(weight, Tensor)
+                and not weight.is_meta
+                and not codes_of(weight)
+            ):
+                reaches = _reaches(module, found, linear.features()[0])
+                if any(_is_too_far(reach, weight.T if linear.transposed else weight) for reach in reaches):
+                    yield head
+
+
+def _reaches(model: nn.Module, found: Found, width: int) -> Iterator[Tensor]:
+    """The largest value that each feature can have after the last norm, and after the last one outside the layers."""
+    repeated = {each for module in model.modules() if isinstance(module, nn.ModuleList) for each in module.modules()}
+    norms = [each for module in model.modules() if isinstance(each := found.get(module), Norm) and each.form.weight]
+    norms = [each for each in norms if getattr(each.module, str(each.form.weight)).shape == (width,)]
+    for norm in {*norms[-1:], *[each for each in norms if each.module not in repeated][-1:]}:
+        gain, bias = (
+            getattr(norm.module, name).detach().float() if name else 0 for name in (norm.form.weight, norm.form.bias)
+        )
+        yield abs(gain + norm.form.offset) * width**0.5 + abs(bias)
+
+
+def _is_too_far(reach: Tensor, weight: Tensor) -> bool:
+    rows = weight.detach()[:: max(1, len(weight) // 1024)].float()
+    step = fmean(float(group.abs().amax(-1).mean()) for group in rows.split(32, -1)) / 127
+    largest = float(reach.max())
+    return largest > _MOST_SPREAD * float(reach.median()) or largest * step / 12**0.5 > _MOST_NOISE

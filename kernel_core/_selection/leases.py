@@ -1,0 +1,75 @@
+"""Scoped kernels as the caches hold them: without owning their functions.
+
+A scope owns its kernels. What is cached for it outlasts it, so that an equal scope finds it again, but only for as long
+as the program keeps those functions.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from types import MethodType
+from typing import Any, cast
+
+from .. import _cache
+from .._plugins.records import Kernel
+from .._plugins.registration import Registered
+
+Lease = Callable[..., Any]  # calls a function that it does not keep alive; there is one for each function
+
+# By the address of the function. The reference's callback removes the entry before that address can be reused.
+_leases: dict[Hashable, tuple[Lease, weakref.ref[Any]]] = {}
+
+
+def leased(registered: Registered, owner: Kernel) -> Registered:
+    """A copy that works for as long as `owner`, the user's record of this kernel, or its functions live."""
+    kernel = copy.copy(registered.kernel)
+    accepts = None if owner.accepts is None else _lease(owner, "accepts")
+    kernel.__dict__.update(fn=_lease(owner, "fn"), accepts=accepts, samples=None)
+    return replace(registered, kernel=kernel)
+
+
+def _lease(owner: Kernel, field: str) -> Lease:
+    fn = getattr(owner, field)
+    key: Hashable
+    try:
+        if isinstance(fn, MethodType):  # a new object at each mention
+            key = id(fn.__self__), id(fn.__func__)
+            watch: Any = weakref.WeakMethod(fn, partial(_end, key))
+            lease = partial(_call_method, weakref.WeakMethod(fn))
+        else:
+            key = id(fn)
+            watch = weakref.ref(fn, partial(_end, key))
+            lease = partial(cast(Lease, weakref.proxy(fn)))
+    except TypeError:  # it takes no weak reference, so the record stands in for it
+        key = id(owner), field
+        watch = weakref.ref(owner, partial(_end, key))
+        lease = partial(_call_field, weakref.ref(owner), field)
+    return _leases.setdefault(key, (lease, watch))[0]
+
+
+def _call_method(method: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return method()(*args, **kwargs)
+
+
+def _call_field(owner: Callable[[], Any], field: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner(), field)(*args, **kwargs)
+
+
+def _end(key: Hashable, _: object) -> None:
+    """Drop all that was cached for scopes that cannot come again. It runs in any thread, between any two steps."""
+    lease, tables = _leases.pop(key)[0], _cache.tables
+    for table in (tables.plans, tables.forms):
+        for entry, value in table.copy().items():
+            if value.scope and lease in value.scope.leases:
+                table.pop(entry, None)
+    for entry in tables.rankings.copy():
+        if entry[-1] and lease in entry[-1].leases:
+            tables.rankings.pop(entry, None)
+    for kernel in tables.set_aside.copy():
+        if lease is kernel.fn or lease is kernel.accepts:
+            tables.set_aside.pop(kernel, None)
+    for entry, scope in _cache.scope_keys.copy().items():
+        if lease in scope.leases:
+            _cache.scope_keys.pop(entry, None)
