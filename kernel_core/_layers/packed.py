@@ -1,6 +1,7 @@
 """The parameter that a quantized layer holds under the name `weight`."""
 
 import copy
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -185,9 +186,9 @@ class PackedWeight(Tensor):
         return self
 
     def _without_memory(self, *args: object, **kwargs: object) -> NoReturn:
-        raise RuntimeError("a quantized weight has no float memory to share. Use its .clone(), an ordinary tensor.")
+        raise RuntimeError("a quantized weight has no float memory. Use its .clone(), or its model's state_dict().")
 
-    __dlpack__ = apply_ = map_ = map2_ = _without_memory
+    __dlpack__ = storage = apply_ = map_ = map2_ = _without_memory
 
     def __repr__(self) -> str:  # type: ignore[override]
         kind = f"int{self.bits}" if self.bits else "float" if self.whole else "a view"
@@ -200,7 +201,7 @@ class PackedWeight(Tensor):
         return unpickle_weight, (self.store.matrix, self.dtype, self.transposed, marks)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if not self.quantized:
+        if not self.quantized or _peft_is_copying():
             return copy.deepcopy(self.ordinary())
         rebuild, parts = self.__reduce_ex__(2)
         return rebuild(*copy.deepcopy(parts, memo))
@@ -231,6 +232,14 @@ def codes_of(weight: object) -> QuantizedWeight | None:
     rows, columns = weight.shape
     shape = (columns, rows) if weight.transposed else (rows, columns)
     return QuantizedWeight(weight.codes, weight.scales, shape, weight.bits, weight.group_size)
+
+
+def _peft_is_copying() -> bool:
+    """Whether the copy is one of PEFT's `modules_to_save`, which is to learn or to take learnt weights.
+
+    PEFT gives no other sign, and looks in an adapter's file for every key of the copy's state dict.
+    """
+    return any(frame.f_code.co_qualname == "ModulesToSaveWrapper.update" for frame, _ in traceback.walk_stack(None))
 
 
 class _ReadOnly(np.ndarray[Any, Any]):

@@ -54,8 +54,10 @@ def stored_matrix(state: Mapping[str, Any], key: str) -> Matrix | None:
         raise ArgumentError(f"{key}: a quantized weight came without {' and '.join(absent)}")
     for name, dtype in _DTYPES.items():
         if parts[name].dtype != dtype:
+            # A loader has by now cast any floats to the model's dtype.
+            came = "floating" if parts[name].is_floating_point() else dtype_name(parts[name].dtype)
             raise ArgumentError(
-                f"{key}{SUFFIXES[name]} is {dtype_name(parts[name].dtype)}, expected {dtype_name(dtype)}. The "
+                f"{key}{SUFFIXES[name]} is {came}, expected {dtype_name(dtype)}. The "
                 "tensors of a quantized weight hold bits, which a cast destroys: use the file as it was saved."
             )
     try:
@@ -147,24 +149,27 @@ def _fitted(matrix: Matrix, weight: Tensor, layer: nn.Module, key: str, followed
         if codes and not followed:
             try:
                 with torch.inference_mode(False):
-                    matrix = quantize(matrix.T if is_transposed(layer) else matrix, codes.bits, codes.group_size)
+                    matrix = quantize(
+                        matrix.T if _is_transposed(weight, layer) else matrix, codes.bits, codes.group_size
+                    )
             except ArgumentError as error:
                 raise ArgumentError(f"{key}: {error}") from None
     else:
-        shape = tuple(weight.shape[:: -1 if is_transposed(layer) else 1])
+        transposed = _is_transposed(weight, layer)
+        shape = tuple(weight.shape[:: -1 if transposed else 1])
         bits = codes.bits if codes else matrix.bits
         if (matrix.shape, matrix.bits) != (shape, bits):
             raise ArgumentError(f"{key}: got int{matrix.bits}{list(matrix.shape)}, expected int{bits}{list(shape)}")
         if not isinstance(weight, PackedWeight) or weight.requires_grad or not weight.whole:
-            matrix = Values(matrix, weight.dtype, is_transposed(layer)).floats()
+            matrix = Values(matrix, weight.dtype, transposed).floats()
     if isinstance(weight, PackedWeight):
         weight.store.require_room(matrix)
     return matrix.contiguous() if isinstance(matrix, Tensor) else matrix
 
 
-def is_transposed(layer: nn.Module) -> bool:
+def _is_transposed(weight: Tensor, layer: nn.Module) -> bool:
     """Whether the layer holds its weight as (inputs, outputs), as GPT-2's do."""
-    for witness in (getattr(layer, "weight", None), vars(layer).get("forward")):
+    for witness in (weight, vars(layer).get("forward")):
         if witness is not None and hasattr(witness, "transposed"):
             return bool(witness.transposed)
     if isinstance(layer, (nn.Linear, nn.Embedding)):
