@@ -40,6 +40,7 @@ bench: $(VENV)/.dev
 
 bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.quantizing
 
 clean:
 	rm -rf $(VENV) build dist plugins/*/build

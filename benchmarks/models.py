@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 import kernel_core as kc
 
 from .harness import describe_machine, machine, table
 from .llama_peer import FORMATS, Peer, describe, quantize_gguf, write_gguf
+from .quantizing import real_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
@@ -49,13 +49,6 @@ class Row:
     figure: str
     ours: float
     peer: float
-
-
-def real_text(count: int) -> torch.Tensor:
-    """Prose that every Python has: the language reference's help topics (Python Software Foundation)."""
-    text = "\n".join(" ".join(topics[name].split()) for name in ("objects", "execmodel", "types", "exceptions"))
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"]
-    return torch.tensor(tokens[:count])
 
 
 def large_model() -> Any:
@@ -118,7 +111,7 @@ def weight_bytes(model: Any) -> int:
 
 def measure(model: Any, names: list[str], widths: list[str], rounds: int, folder: Path) -> Iterator[Row]:
     model.generation_config.eos_token_id = None  # both sides make every token that they are asked for
-    text = real_text(4096)
+    text = real_text(MODEL, 4096)
     passages = text[: KL_PASSAGES * KL_LENGTH].view(KL_PASSAGES, KL_LENGTH)
     truth = model(passages).logits.log_softmax(-1) if "main" in names else None
     write_gguf(model, folder / "model.gguf")

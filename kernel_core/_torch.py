@@ -1,22 +1,26 @@
 """The only module that touches torch's private functions."""
 
 import ctypes
+import inspect
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.autograd.function import BackwardCFunction
+from torch.utils import _pytree, checkpoint
 
 from ._version import __version__
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_R = TypeVar("_R")
 _T = TypeVar("_T", bound=torch.Tensor)
 
 OLDEST = (2, 11)
@@ -33,13 +37,15 @@ NEEDED = {
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
         "_top_saved_tensors_default_hooks",
     ),
-    "torch": ("Tensor._is_zerotensor", "Tensor._make_wrapper_subclass", "_is_functional_tensor"),
+    "torch": ("Tensor._is_zerotensor", "Tensor._make_wrapper_subclass", "_disable_dynamo", "_is_functional_tensor"),
     "torch._library.simple_registry": ("singleton",),
     "torch._ops": ("_len_torch_dispatch_stack_pre_dispatch",),
     "torch.autograd.forward_ad": ("_current_level",),
+    "torch.autograd.function": ("BackwardCFunction.apply", "BackwardCFunction._sequence_nr"),
+    "torch.autograd.graph": ("_engine_run_backward",),
     "torch.nn.modules.module": ("_global_forward_hooks", "_global_forward_pre_hooks"),
     "torch.utils._pytree": ("tree_leaves", "tree_map_only"),
-    "torch.utils.checkpoint": ("_checkpoint_hook",),
+    "torch.utils.checkpoint": ("_CheckpointFrame",),
 }  # fmt: skip
 
 
@@ -59,6 +65,7 @@ def _check_torch() -> None:
 
 _check_torch()
 
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 tree_map_only = _pytree.tree_map_only
 ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -177,9 +184,8 @@ def _release_threads_at_forks() -> None:
 
     So the forking thread gives its team up first, and each process starts a new one when it needs it.
     """
-    try:
-        openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
-    except OSError:  # the other runtimes look after themselves
+    openmp = ctypes.CDLL(torch._C.__file__)  # finds the runtime that torch links, whatever its wheel has named it
+    if not hasattr(openmp, "GOMP_parallel") or hasattr(openmp, "__kmpc_fork_call"):  # LLVM's looks after itself
         return
     if hasattr(openmp, "omp_pause_resource_all"):
         os.register_at_fork(before=lambda: openmp.omp_pause_resource_all(1))  # omp_pause_soft
@@ -239,12 +245,23 @@ def state_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int
 
 _forward_gradients_on = torch._C._is_fwd_grad_enabled
 _graph_task = torch._C._current_graph_task_id
-_top_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
-sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+_autograd: Any = torch._C._autograd
+_top_hooks: Callable[[bool], Any] = _autograd._top_saved_tensors_default_hooks
+sequence_number: Callable[[], int] = _autograd._get_sequence_nr
+_outside_dynamo: Callable[..., Any] = torch._disable_dynamo(lambda fn, *args: fn(*args))  # a call imports Dynamo
+_FUNCTIONS, _CHECKPOINTS = vars(torch.autograd.function), vars(checkpoint)
+
+
+def uncompiled(fn: Callable[..., _R], *args: object) -> _R:
+    """After a graph break, Dynamo would try to compile each function that this one calls."""
+    result: _R = _outside_dynamo(fn, *args) if "torch._dynamo" in sys.modules else fn(*args)
+    return result
 
 
 def within_autograd() -> bool:
     """False unless this thread may be inside an `autograd.Function`, a checkpoint or a backward pass."""
+    if is_dynamo_compiling():
+        return bool(_outside_dynamo(within_autograd))
     if _graph_task() != -1 or _top_hooks(True) is not None:
         return True
     return not _forward_gradients_on() and not torch.is_inference_mode_enabled()  # as a Function's forward has it
@@ -253,55 +270,63 @@ def within_autograd() -> bool:
 # For the native key, which asks the same.
 AUTOGRAD_STATE = (_graph_task, _top_hooks, _forward_gradients_on, torch.is_inference_mode_enabled)
 
+Source = tuple[str, str]  # a function's file and qualified name, which Dynamo's rewriting keeps
+
 
 class Passes(NamedTuple):
     """Where a thread stands in autograd. A pass has a *record*: a Function's `ctx`, or a checkpoint's own object."""
 
     second: Any  # the record of the innermost backward or recomputation that is running, or None
-    first: list[Any]  # those of the forward passes inside that one; a Function's class if it is given no `ctx`
+    first: list[Any]  # those of the forward passes inside that one; the `Source` of a forward that is given no `ctx`
 
 
 def passes() -> Passes:
-    """Torch tells neither, but Python's stack holds both."""
-    first, callee, recomputing = _open_checkpoints(), sys._getframe(), False
-    while (frame := callee.f_back) is not None:
-        name = frame.f_code.co_qualname
-        if name == "Function.apply" and frame.f_globals is vars(torch.autograd.function):
-            first.append(_context_of(callee, frame.f_locals["cls"]))
-        elif name in ("BackwardCFunction.apply", "BackwardCFunction.apply_boxed"):
+    """Torch tells neither, but Python's stack holds both. Few frames' locals are read: that prolongs their lives."""
+    forwards = () if _forward_gradients_on() else _forwards(weakref.ref(BackwardCFunction.__subclasses__()[-1]))
+    first, frame = _open_checkpoints(), sys._getframe().f_back
+    while frame is not None and (code := frame.f_code).co_name != "_engine_run_backward":
+        if forwards and (source := (code.co_filename, code.co_qualname)) in forwards:
+            given = frame.f_locals.get(next(iter(code.co_varnames), ""))
+            given = given[0] if type(given) is tuple and given else given  # a decorator's *args
+            first.append(given if function_of(given) else source)
+        elif frame.f_globals is _FUNCTIONS and code.co_qualname.startswith("BackwardCFunction.apply"):
             return Passes(frame.f_locals["self"], first)
-        elif name == "_checkpoint_without_reentrant_generator.<locals>.recompute_fn":
-            recomputing = True
-        elif name == "_checkpoint_hook.__init__.<locals>.unpack_hook" and recomputing:
-            return Passes(frame.f_locals["frame"], first)
-        elif name == "_engine_run_backward":
-            break
-        callee = frame
+        elif frame.f_globals is _CHECKPOINTS and code.co_freevars:
+            # By its type: the names of these functions differ among torch's versions.
+            if found := _checkpoints_among(frame.f_locals.values()):
+                return Passes(found[0], first)
+        frame = frame.f_back
     return Passes(None, first)
 
 
-def _context_of(forward: FrameType, function: type) -> object:
-    given = forward.f_locals.get(next(iter(forward.f_code.co_varnames), ""))
-    given = given[0] if type(given) is tuple and given else given  # a decorator's *args
-    return given if function_of(given) is function else function
+@lru_cache(maxsize=1)
+def _forwards(newest: object) -> set[Source | None]:
+    """Those of all Functions, until another is defined. From torch 2.14, `apply` has no frame to know them by."""
+    functions = [getattr(each, "_forward_cls", None) for each in BackwardCFunction.__subclasses__()]
+    return set(map(forward_of, functions))
+
+
+def forward_of(function: type | None) -> Source | None:
+    code = getattr(inspect.unwrap(getattr(function, "forward", id)), "__code__", None)
+    return None if code is None else (code.co_filename, code.co_qualname)
 
 
 def _open_checkpoints() -> list[Any]:
     """Each checkpoint that is not reentrant has a pair of hooks on a stack, of which torch shows only the top."""
-    autograd: Any = torch._C._autograd
     stack = []
     try:
         while (hooks := _top_hooks(True)) is not None:
-            autograd._pop_saved_tensors_default_hooks()
+            _autograd._pop_saved_tensors_default_hooks()
             stack.append(hooks)
     finally:
         for hooks in reversed(stack):
-            autograd._push_saved_tensors_default_hooks(*hooks)
-    return [
-        pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
-        for pack, _ in stack
-        if getattr(pack, "__qualname__", None) == "_checkpoint_hook.__init__.<locals>.pack_hook"
-    ]
+            _autograd._push_saved_tensors_default_hooks(*hooks)
+    own = [pack for pack, _ in stack if getattr(pack, "__globals__", None) is _CHECKPOINTS]
+    return _checkpoints_among(cell.cell_contents for pack in own for cell in pack.__closure__ or ())
+
+
+def _checkpoints_among(values: Iterable[Any]) -> list[Any]:
+    return [each for each in values if type(each) is checkpoint._CheckpointFrame]
 
 
 def function_of(record: object) -> type | None:

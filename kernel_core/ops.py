@@ -11,6 +11,7 @@ import typing as _typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
+from . import _torch  # noqa: F401 - first, since it refuses a torch on which the other imports might fail
 from ._calling.dispatch import entry_point as _entry_point
 from ._quantized import QuantizedWeight
 from ._selection.process import find_op as _find_op

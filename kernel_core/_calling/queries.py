@@ -16,6 +16,7 @@ from .._selection.explanation import Explanation, explanation_of
 from .._selection.named import Backends, backend_names, check_backends
 from .._selection.process import all_ops, find_op, shut_out
 from .._selection.ranking import INSTALL_HINT, ranking
+from .._selection.recomputation import rejoining
 from .._specs import Device
 from .arrays import Converted
 from .dispatch import entry_point
@@ -51,6 +52,7 @@ def backends() -> list[BackendInfo]:
     return found
 
 
+@rejoining
 def explain(
     op: OpName,
     /,
@@ -91,6 +93,7 @@ def has_kernel(op: OpName, backend: Backends = None, *, device_type: str | None 
         return False
 
 
+@rejoining
 def _why_no_kernel(op: Op, backend: Backends, device_type: str | None) -> list[str] | None:
     names = backend_names(backend, op.name)
     check_backends(names or ())

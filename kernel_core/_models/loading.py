@@ -21,6 +21,7 @@ from . import quantizing
 from .changes import kernelize, named_by
 from .conventions import declare
 from .linears import Linear
+from .pretrained import is_pretrained
 from .probes import isolated
 from .reports import RECORD, Record
 from .survey import survey
@@ -187,6 +188,9 @@ class Quantizer(HfQuantizer):
         if self._errors:
             raise self._errors[0]
         self._found, self._early = {}, {}
+        # Some layers take another path on this mark, for weights that cannot be read. Ours can.
+        for module in filter(is_pretrained, model.modules()):
+            vars(module.config).pop("_is_quantized", None)
         if not self.pre_quantized:
             return kernelize(model, quantize=settings.quantize, skip=self._skip)
         _require_all_layers(model, settings)

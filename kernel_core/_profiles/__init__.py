@@ -15,7 +15,7 @@ def tune(
 
     `budget` is the seconds that checking and timing may take, after `fn` has returned; the heaviest calls go first.
     `progress` prints a line to stderr as each is done. The random generators are put back as they were before
-    `fn` ran, unless another thread, which may be drawing from them, runs meanwhile.
+    `fn` ran, unless the process has another thread, which may be drawing from them.
     """
     if not callable(fn):
         raise bad_argument("fn", kind_of(fn), "a function without arguments, such as lambda: model(x)", of="tune")

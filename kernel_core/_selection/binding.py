@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .._torch import within_autograd
 from . import scope
 from .policy import Layer
-from .recomputation import rejoin
+from .recomputation import rejoin, rejoining
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -32,16 +32,14 @@ class _Traced:
 traced = _Traced()
 
 
+@rejoining
 def run_with_tokens(tokens: Iterable[str], fn: Callable[..., Any], /, **kwargs: Any) -> Any:
     """Call `fn` with the layers that were bound where it was traced on top of the current scope."""
-    rejoined = within_autograd() and rejoin()
     entered = scope.current.set(scope.stacked(scope.current.get(), [_layers[token] for token in tokens]))
     try:
         return fn(**kwargs)
     finally:
         scope.current.reset(entered)
-        if rejoined:
-            rejoined.undo()
 
 
 class _Carried:

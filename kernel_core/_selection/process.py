@@ -10,6 +10,7 @@ from .._errors import PluginWarning, UnknownOpError, did_you_mean
 from .._plugins.plugin import Plugin, lock
 from .._plugins.records import CPU, REFERENCE, SCOPE, canonical
 from .._plugins.registry import plugins
+from . import scope
 from .environment import PREFIX, read_environment
 from .policy import Layer, ops_named, policy_for
 
@@ -37,6 +38,12 @@ def environment_layer() -> Layer:
     return _environment
 
 
+def layers_in_force() -> list[Layer]:
+    """Innermost first. The last is the process's, unless the scope hides that."""
+    layers = scope.layers_of(scope.current.get())
+    return layers if layers and layers[-1] is scope.DEFAULTS.layer else [*layers, process_layer()]
+
+
 def amend(changes: dict[str, Any]) -> None:
     """Set fields of the process's layer. None, or no changes at all, restores what the environment says."""
     global _layer
@@ -49,7 +56,7 @@ def amend(changes: dict[str, Any]) -> None:
 
 def shut_out(name: str) -> str | None:
     """Why the process's settings let no op use this plugin."""
-    layer = process_layer()
+    layer = layers_in_force()[-1]
     reasons = [policy_for(op, [layer]).shuts_out_plugin(name, None) for op in ops_named(layer)]
     if not all(reasons) or any(CPU in names for _, names in layer.only or ()):
         return None

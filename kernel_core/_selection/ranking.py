@@ -20,7 +20,7 @@ from .devices import plain_description
 from .limits import hardware_limit
 from .named import check_backends
 from .policy import Policy, policy_for
-from .process import enabled_plugins, process_layer
+from .process import enabled_plugins, layers_in_force
 from .profiles.steering import Guide
 
 INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."
@@ -31,8 +31,7 @@ def ranking(op: Op, device: torch.device | Device, named: tuple[str, ...] | None
     table, key = _cache.tables.rankings, (op, device, named, scope.current_key())
     found: Ranking | None = table.get(key)
     if found is None:
-        layers = [*scope.layers_of(scope.current.get()), process_layer()]
-        found = _rank(op, device, named, policy_for(canonical(op.name), layers))
+        found = _rank(op, device, named, policy_for(canonical(op.name), layers_in_force()))
         _cache.store(table, key, found)
     return found
 

@@ -5,9 +5,10 @@ the one that the pass began in. So at those two events, `rejoin` notes it on the
 it lives as long as their graph does, or else puts the noted one in force.
 """
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from functools import wraps
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
@@ -18,6 +19,8 @@ from . import scope
 from .policy import Layer
 from .process import environment_layer, process_layer
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _NOTE = "_kernel_core_forward"
 
 
@@ -41,12 +44,16 @@ class Rejoined(NamedTuple):
 
 
 _rejoined: ContextVar[Rejoined | None] = ContextVar("kernel_core.rejoined", default=None)
-# For each Function whose forward is given no `ctx`: its latest scope, and the first of its nodes made in that one.
-_latest: WeakKeyDictionary[type, tuple[scope.Key | None, int]] = WeakKeyDictionary()
+# For each Function whose forward is given no `ctx`: its latest settings, and the first node made under them.
+_latest: dict[_torch.Source | None, tuple[object, int]] = {}
 
 
 def rejoin(*, for_block: bool = False) -> Rejoined | None:
     """For a thread that is `within_autograd`. The caller must undo a result, as `end_block` does for a block."""
+    return _torch.uncompiled(_rejoin, for_block)
+
+
+def _rejoin(for_block: bool) -> Rejoined | None:
     second, first = _torch.passes()
     outer, rejoined = _rejoined.get(), None
     if second is not None and (outer is None or outer.record is not second) and (forward := _forward_of(second)):
@@ -54,14 +61,29 @@ def rejoin(*, for_block: bool = False) -> Rejoined | None:
         scope.current.set(forward.scope)
         _rejoined.set(rejoined)
     for record in first:
-        if not isinstance(record, type):
+        if not isinstance(record, tuple):
             if _NOTE not in vars(record):
                 setattr(record, _NOTE, _Forward(scope.current.get(), process_layer()))
         elif record not in _latest:
-            _latest[record] = scope.current_key(), 0
-        elif _latest[record][0] is not scope.current_key():
-            _latest[record] = scope.current_key(), _torch.sequence_number() - 1
+            _latest[record] = _settings(), 0
+        elif _latest[record][0] != _settings():
+            _latest[record] = _settings(), _torch.sequence_number() - 1
     return rejoined
+
+
+def rejoining(fn: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function that reads the scope, or adds to it."""
+
+    @wraps(fn)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        rejoined = _torch.within_autograd() and rejoin()
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            if rejoined:
+                rejoined.undo()
+
+    return call
 
 
 def end_block() -> None:
@@ -76,21 +98,25 @@ def _forward_of(record: object) -> _Forward | None:
     function = _torch.function_of(record)
     if forward is None and function is None:  # a checkpoint that is not reentrant goes unseen until calls are steered
         forward = _Forward(None, environment_layer())
-    if not torch.is_grad_enabled():  # so nothing is being recomputed for its gradient
+    if function not in (None, CheckpointFunction) and not torch.is_grad_enabled():  # so it recomputes nothing
         return forward
     if forward is not None:
         if forward.settings is not process_layer() and forward.settings != process_layer():
             raise _unknown("configure() has changed the settings since", "Call it before the forward pass")
     elif function is CheckpointFunction and scope.steered:
-        raise _unknown("the checkpointed function called no op then", "Pass use_reentrant=False to checkpoint")
-    elif function is not None and function in _latest:
-        key, since = _latest[function]
-        if key is not scope.current_key() or _torch.sequence_number_of(record) < since:
+        raise _unknown("that pass called no op outside inference mode", "Pass use_reentrant=False to checkpoint")
+    elif function is not None and (latest := _latest.get(_torch.forward_of(function))):
+        settings, since = latest
+        if settings != _settings() or _torch.sequence_number_of(record) < since:
             raise _unknown(
                 f"{function.__name__} has run in another scope, and its forward takes no ctx on which to note that",
                 "Give forward a ctx in place of setup_context, or call backward() in the forward pass's scope",
             )
     return forward
+
+
+def _settings() -> object:
+    return scope.current_key(), process_layer()
 
 
 def _unknown(cause: str, advice: str) -> KernelCoreError:

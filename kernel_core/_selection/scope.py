@@ -26,6 +26,7 @@ class Scope:
 
 
 current: ContextVar[Scope | None] = ContextVar("kernel_core.scope", default=None)
+DEFAULTS = Scope(Layer(), None, Key(frozenset()))  # within it, not even the process's settings hold
 steered: set[bool] = set()  # empty until the first scope or `configure`; a set, so that the native key can hold it
 
 

@@ -73,8 +73,8 @@ class Worker:
 
         # OpenMP keeps a team for each thread that has used it, and a child would wait for ever for its parent's team.
         # A new thread has none, so its child starts one of its own, and threaded kernels run threaded.
-        # The filter covers this module alone: `catch_warnings` would undo what other threads do to the filters.
-        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, re.escape(__name__))
+        if sys.version_info >= (3, 12):  # for this module alone; `catch_warnings` would undo other threads' filters
+            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, re.escape(__name__))
         thread = threading.Thread(target=fork)
         thread.start()
         thread.join()

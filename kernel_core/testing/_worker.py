@@ -22,7 +22,7 @@ from .._plugins.registration import Registered
 from .._plugins.registry import plugins
 from .._selection import scope
 from .._selection.devices import cpu
-from .._selection.process import all_ops, amend, process_layer
+from .._selection.process import all_ops
 from .._selection.ranking import ranking, reference_kernel
 from .._specs import spec_of
 from .._torch import without_autocast
@@ -78,16 +78,12 @@ def work(job: Job, emit: Emit, *, fenced: bool) -> None:
 @contextmanager
 def _default_settings() -> Iterator[None]:
     """No scope, `configure` or variable hides a kernel, and no mode of the caller's changes what it computes."""
-    before, token = process_layer(), scope.current.set(None)
-    cleared = dict(kernels=(), registered=(), prefer=(), disable=(), only=(), strict=False, profile=False)
-    amend(cleared)
+    token = scope.current.set(scope.DEFAULTS)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), without_autocast(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", PluginWarning)  # the report has the cause
+        with torch.inference_mode(False), torch.enable_grad(), without_autocast():
             yield
     finally:
         scope.current.reset(token)
-        amend({name: getattr(before, name) for name in cleared})
 
 
 def _usable_device(job: Job, emit: Emit) -> torch.device | None:
@@ -170,6 +166,7 @@ def serve(job: Job, channel: int) -> NoReturn:
     try:
         os.dup2(2, 1)
         sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+        warnings.simplefilter("ignore", PluginWarning)  # the report has the cause
         faulthandler.enable(all_threads=False)
         torch.set_num_threads(job.threads)
         # The descriptor stays open: the parent ends a worker whose channel closes, perhaps before it has said why.

@@ -105,3 +105,14 @@ def test_the_cache_is_bounded_and_keeps_no_tensor_alive(add_backend):
     alive = weakref.ref(x)
     del x
     assert alive() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.int4, torch.int1, torch.int7, torch.uint4, torch.bits8])
+def test_a_narrow_dtype_is_not_taken_for_the_byte_that_holds_it(dtype):
+    a, b, target = torch.ones(2, 8), torch.ones(8, 8, dtype=torch.int8), torch.ones(2, dtype=torch.uint8)
+    kc.ops.quantized_matmul(a, b), kc.ops.cross_entropy(a, target), kc.ops.cross_entropy(a, target.char())
+    for columns in (8, 5):  # a hit, and a miss that differs only in sizes
+        with pytest.raises(kc.ArgumentError, match="argument 'b'"):
+            kc.ops.quantized_matmul(a, b[:, :columns].view(dtype))
+    with pytest.raises(kc.ArgumentError, match="argument 'target'"):
+        kc.ops.cross_entropy(a, target.view(dtype))

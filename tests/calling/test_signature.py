@@ -29,6 +29,8 @@ def values():
             yield BASE.as_strided(shape, strides, offset)
     for dtype in (torch.float16, torch.bfloat16, torch.int16, torch.uint8, torch.int8, torch.bool, torch.complex64):
         yield torch.ones(4, dtype=dtype)
+    for dtype in (torch.int4, torch.int2, torch.uint4, torch.uint1):  # DLPack has no codes of their own for these
+        yield torch.ones(4, dtype=torch.uint8).view(dtype)
     yield from (torch.ones(4, dtype=torch.float8_e4m3fn), torch.ones(4, dtype=torch.float8_e5m2))
     yield from (torch.ones(0, 4), torch.ones(4, 0), torch.ones((1,) * 200), shrunk(0, 32))
     yield from (torch.ones(4, requires_grad=True), torch.nn.Parameter(torch.ones(4)))
@@ -57,7 +59,8 @@ def test_this_install_has_the_native_key():
 def test_both_keys_tell_the_same_calls_apart():
     calls = [((value,), {}) for value in values()]
     calls += [((), {"a": 1}), ((), {"b": 1}), (("a", 1), {}), ((1,), {"a": 1}), ((), {"a": 1, "b": 1})]
-    states = [contextlib.nullcontext, torch.no_grad, lambda: kc.use(strict=True)]
+    states = [contextlib.nullcontext, torch.no_grad, lambda: kc.use(strict=True), torch.autograd.graph.save_on_cpu]
+    kc.configure()  # until calls are steered, the native key has no need to see hooks
     classes = []
     for key in (signature, python_signature):
         first, found = {}, []

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -109,6 +110,36 @@ def test_a_closed_pipe_ends_quietly():
     result = subprocess.run([SCRIPT, "ops"], stdout=write, stderr=subprocess.PIPE)
     os.close(write)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="writes to /dev/full")
+class TestOutputThatCannotBeWritten:
+    LINES = (
+        "backends", "ops", "ops softmax", "explain softmax 8", "bench softmax 8 --rounds=1", "new-plugin acme",
+        "check cpu_ref --op softmax --no-isolate --case CASE", "ops --json", "ops --help", "--version",
+    )  # fmt: skip
+
+    @pytest.mark.parametrize("line", LINES)
+    @pytest.mark.parametrize("closed_pipe", [False, True])
+    def test_every_command_ends_in_one_line_or_none(self, line, closed_pipe, cli, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        read, write = os.pipe() if closed_pipe else (None, "/dev/full")
+        if closed_pipe:
+            os.close(read)
+        with open(write, "w") as stdout, contextlib.redirect_stdout(stdout):  # closing flushes, as Python's exit does
+            result = cli([each.replace("CASE", "float32: width 7") for each in line.split()])
+        full = (74, "kernel-core: error: No space left on device\n")
+        assert (result.code, result.err) == ((141, "") if closed_pipe else full)
+
+    def test_so_does_the_script(self):
+        with open("/dev/full", "w") as full:
+            result = subprocess.run([SCRIPT, "ops"], stdout=full, stderr=subprocess.PIPE, text=True)
+        assert (result.returncode, result.stderr) == (74, "kernel-core: error: No space left on device\n")
+
+    def test_a_closed_stdout_is_named(self, cli):
+        with contextlib.redirect_stdout(None):
+            result = cli("ops")
+        assert (result.code, result.err) == (74, "kernel-core: error: stdout is closed\n")
 
 
 def test_ctrl_c_ends_quietly(cli, add_backend):

@@ -168,7 +168,7 @@ def test_a_checkpoint_from_a_later_release_is_refused(build, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["version"] = 3
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(kc.ArgumentError, match="has version 3, .* Upgrade kernel-core"):
+    with pytest.raises(kc.ArgumentError, match=r"has version 3, .* Upgrade kernel-core"):
         type(model).from_pretrained(tmp_path)
 
 

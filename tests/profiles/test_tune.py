@@ -1,8 +1,10 @@
 import itertools
 import json
 import random
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -290,7 +292,9 @@ def test_a_tensor_that_the_workload_frees_is_reported(add_backend, softmax, path
         kc.tune(sharded, path, progress=False)
 
 
-def test_random_state_and_open_traces_are_left_alone(add_backend, softmax, path):
+def test_random_state_and_open_traces_are_left_alone(add_backend, softmax, path, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # other tests leave some
+
     def draw():
         return torch.rand(1).item(), np.random.rand(), random.random()
 
@@ -305,6 +309,19 @@ def test_random_state_and_open_traces_are_left_alone(add_backend, softmax, path)
         tune(lambda: kc.ops.softmax(torch.randn(8)), path)
     assert draw() == expected
     assert [each.calls for each in trace.records] == [1]
+
+
+def test_another_threads_random_numbers_do_not_repeat(add_backend, softmax, path):
+    drawn = []
+
+    def draw():
+        drawn.extend((torch.rand(1, dtype=torch.float64).item(), np.random.rand(), random.random()))
+
+    with ThreadPoolExecutor(1) as pool:
+        add_backend("acme", softmax(fn=lambda x: pool.submit(draw).result() or x.softmax(-1)))
+        tune(lambda: kc.ops.softmax(X), path)
+    draw()
+    assert len(set(drawn)) == len(drawn) > 6
 
 
 def test_the_budget_goes_to_the_heaviest_calls(add_backend, softmax, costing, path, ran):

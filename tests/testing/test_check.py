@@ -4,6 +4,8 @@ import ctypes
 import json
 import re
 import textwrap
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -285,3 +287,26 @@ def test_dtypes_narrow_the_cases_and_skip_kernels_for_others(add_backend):
     failures = check("acme", dtypes=torch.bfloat16, quick=True).results[0].failures
     assert {each.case.partition(":")[0] for each in failures} == {"bfloat16"}
     assert main(["check", "acme", "--dtype", "f32", "--quick"]) == 0
+
+
+def test_another_thread_sees_nothing_of_a_check_in_this_process(add_backend):
+    seen, drawn, made, pool = set(), [], [], ThreadPoolExecutor(1)
+
+    def look():
+        seen.add((kc.explain("rms_norm", torch.ones(8)).chosen.backend, tuple(warnings.filters)))
+        drawn.append(torch.rand(1, dtype=torch.float64).item())
+
+    def own_samples():
+        pool.submit(look).result()
+        made.append(torch.randn(2, 8) + torch.nn.Linear(8, 2).weight.detach())
+        return [(made[-1],)]
+
+    add_backend("acme", kernel(lambda x: pool.submit(look).result() or norm(x), samples=own_samples))
+    check("acme", case=ONE, isolate=False)  # torch's lazy imports add filters of their own
+    kc.configure(disable=["acme", "cpu_simd"])
+    seen.clear()
+    assert check("acme", quick=True, dtypes=F32, isolate=False).ok
+    pool.shutdown()
+    assert seen == {("cpu_ref", tuple(warnings.filters))}
+    assert len(set(drawn)) == len(drawn)
+    assert torch.equal(made[0], made[1])

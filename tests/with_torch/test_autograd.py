@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import kernel_core as kc
 
@@ -51,20 +50,6 @@ def test_neither_inputs_nor_incoming_gradients_are_overwritten():
     assert_close(*[torch.autograd.grad(losses(ops, logits), logits, incoming) for ops in (kc.ops, Torch)])
     assert torch.equal(logits, before)
     assert incoming == 3
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_recomputes_in_the_scope_of_backward_unless_one_is_bound(reentrant):
-    double = kc.use(kernels=[kc.Kernel("softmax", lambda x: 2 * x, differentiable=True)])
-    x = torch.ones(3, requires_grad=True)
-
-    def block(x):
-        return kc.ops.softmax(x).square()
-
-    with double:
-        checkpoint(block, x, use_reentrant=reentrant).sum().backward()
-    checkpoint(double(block), x, use_reentrant=reentrant).sum().backward()
-    assert x.grad.tolist() == [16] * 3
 
 
 TORCH = {

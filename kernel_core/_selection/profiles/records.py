@@ -46,6 +46,9 @@ class Profile:
     rejected: Rejected
     told: set[str] = field(default_factory=set)  # the warnings given so far
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"rejected": {}} | state)  # pickles of the first release lack it
+
     def section_for(self, device: Device) -> Section | None:
         """The one made on this hardware, or else the first for its type of device."""
         typed = [each for each in self.sections if each.device_type == device.type]

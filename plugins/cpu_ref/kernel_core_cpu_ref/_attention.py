@@ -1,5 +1,6 @@
 """Attention: which keys each query sees, and how many queries are scored at once."""
 
+import functools
 import math
 
 import torch
@@ -32,7 +33,7 @@ def attention(
     by_query = mask is not None and mask.dim() > 1 and not known(mask.shape[-2] == 1)
     hidden_from_some = not known(queries == 1) and (causal or window is not None or by_query)
     traced = hidden_from_some and not readable(q, k, v, *([] if mask is None else [mask]))
-    spoilt = hidden_from_some and not traced and not math.isfinite(k.detach().sum() + v.detach().sum())
+    spoilt = hidden_from_some and not traced and not (_is_moderate(k) and _is_moderate(v))
 
     fusable = softcap is None and (scale is None or scale > 0) and not spoilt and _fusable(q, k, v, mask)
     if fusable and mask is None and window is None and (not causal or known(queries == keys)):
@@ -49,12 +50,13 @@ def attention(
     if not fusable or not known(mask.shape[1] == 1):
         k, v = repeat_heads(k, heads), repeat_heads(v, heads)
 
+    # Keys that no query sees, such as a cache's unwritten tail, may hold anything.
+    seen = (_visible(mask, start, stop, keys - queries, keys, causal, window).any(2) for start, stop in blocks)
+    used = functools.reduce(torch.logical_or, seen).unsqueeze(-1)
+    k, v = torch.where(used, k, 0), torch.where(used, v, 0)
     if traced:
         unsound = repeat_heads(~_is_finite(k, v).all(-1, keepdim=True), heads).to(dtype)
         k, v = cleared(k), cleared(v)
-    elif not hidden_from_some:  # every query sees the same keys; the others may be a cache's unwritten tail
-        used = _visible(mask, 0, queries, keys - queries, keys, causal, window).any(2).unsqueeze(-1)
-        k, v = torch.where(used, k, 0), torch.where(used, v, 0)
 
     outputs = []
     for start, stop in blocks:
@@ -74,6 +76,11 @@ def attention(
             out = out + torch.where(sees(visible, unsound), math.nan, q.new_zeros(()))
         outputs.append(torch.where(alive, out, 0))
     return result(torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0], like)
+
+
+def _is_moderate(kv: Tensor) -> bool:
+    """Finite, and too small for a product to overflow."""
+    return math.isfinite(torch.linalg.vector_norm(kv.detach()).square())
 
 
 def _is_finite(k: Tensor, v: Tensor) -> Tensor:

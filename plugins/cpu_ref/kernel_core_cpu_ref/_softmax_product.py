@@ -33,7 +33,8 @@ def written_out_past_nan(
     """`written_out`, where what is not finite in a key or value reaches only the queries to which it is `visible`."""
     q = _scaled(q, scale)
     beyond = torch.where(visible, (q @ (k - cleared(k)).mT).detach(), 0)
-    out = _weights(q @ cleared(k).mT + beyond, bias, softcap) @ cleared(v)
+    weights = _weights(q @ cleared(k).mT + beyond, bias, softcap)
+    out = torch.where(visible, weights, 0) @ cleared(v)  # a hidden weight's gradient may overflow
     for infinity in (math.inf, -math.inf):  # NaN counts as both, and their sum gives it back
         out = out + torch.where(sees(visible, (v.isnan() | (v == infinity)).to(v.dtype)), infinity, out.new_zeros(()))
     return out

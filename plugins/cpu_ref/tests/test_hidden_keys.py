@@ -61,6 +61,16 @@ def test_the_other_queries_keep_their_results_and_gradients(way, name, value):
         torch.testing.assert_close(out, native, equal_nan=True)
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", "kv")
+def test_so_they_do_past_a_number_whose_products_overflow(way, name):
+    def run(q, k, v):
+        out = attention(q.requires_grad_(), k, v, **WAYS[way][0])[~reached(way)]
+        return out, torch.autograd.grad(9 * out.sum(), q)[0][~reached(way)]
+
+    torch.testing.assert_close(run(**inputs(name, 3e38)), run(**inputs()))
+
+
 class Calling(torch.nn.Module):
     def __init__(self, fn):
         super().__init__()

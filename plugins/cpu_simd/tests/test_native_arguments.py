@@ -188,3 +188,10 @@ def test_nothing_is_read_past_the_end_of_a_misaligned_or_aligned_tensor(run_pyth
         print(calls)
     """
     assert int(run_python(script)) >= 4 * 68 * 12
+
+
+def test_a_narrow_dtype_is_not_taken_for_the_byte_that_holds_it(native):
+    with pytest.raises(TypeError, match=r"target must be .*got torch\.uint4"):
+        native("cross_entropy")(torch.ones(2, 8), torch.ones(2, dtype=torch.uint8).view(torch.uint4))
+    with pytest.raises(TypeError, match=r"b must be .*got torch\.int4"):
+        native("quantized_matmul")(torch.ones(2, 8), torch.ones(8, 8, dtype=torch.int8).view(torch.int4))

@@ -26,6 +26,33 @@ def test_a_forked_child_finishes_a_large_op(run_python, parent_op):
 
 
 @linux_only
+def test_a_forked_child_finishes_what_goes_through_torch(run_python):
+    """So do its own child, and the parent afterwards."""
+    script = """
+        import os, signal, torch, kernel_core as kc
+        torch.set_num_threads(2)
+        x, weight = torch.ones(2048, 256), torch.ones(256, 256)
+
+        def work():
+            signal.alarm(60)
+            assert kc.explain("linear", x, weight).chosen.id == "cpu_simd/torch"
+            assert (kc.ops.linear(x, weight) == 256).all()
+            assert (kc.ops.softmax(x, backend="cpu_ref") == 1 / 256).all()
+            assert torch.get_num_threads() == 2
+
+        for generation in range(3):
+            work()
+            if generation == 2 or os.fork():
+                break
+        if generation < 2:
+            assert os.wait()[1] == 0
+        work()
+        os._exit(0)  # as multiprocessing's children do: torch's own exit handler would wait for the parent's threads
+    """
+    run_python(script)
+
+
+@linux_only
 def test_torchs_thread_count_and_openmp_runtime_are_used(run_python):
     script = """
         import os, re, threading, torch, kernel_core as kc
