@@ -15,6 +15,7 @@ PAGES = [
     "docs/ops.md",
     "docs/profiles.md",
     "docs/quantization.md",
+    "docs/quantized-models.md",
     "docs/torch.md",
 ]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)

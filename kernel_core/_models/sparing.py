@@ -13,7 +13,7 @@ from .replacement import Replacement
 
 Found = Mapping[nn.Module, Replacement]
 
-# docs/models.md has the measurements behind these two.
+# docs/quantized-models.md has the measurements behind these two.
 _MOST_SPREAD = 8.0  # the largest input that a feature can reach, over the median feature's
 _MOST_NOISE = 0.15  # the deviation of a logit's rounding error, at that largest input
 
