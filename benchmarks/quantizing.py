@@ -39,7 +39,7 @@ def accuracy(name: str, count: int) -> Iterator[dict[str, Any]]:
     stock: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     passages = real_text(name, count * LENGTH).view(count, LENGTH)
     for width in (None, "int8", "int4"):
-        model = kc.kernelize(copy.deepcopy(stock), quantize=width) if width else stock  # type: ignore[arg-type]
+        model = kc.kernelize(copy.deepcopy(stock), quantize=width) if width else stock
         size = model.get_memory_footprint() / 1e6
         yield dict(model=name, width=width or "float32", perplexity=perplexity(model, passages), megabytes=size)
 

@@ -248,7 +248,8 @@ _graph_task = torch._C._current_graph_task_id
 _autograd: Any = torch._C._autograd
 _top_hooks: Callable[[bool], Any] = _autograd._top_saved_tensors_default_hooks
 sequence_number: Callable[[], int] = _autograd._get_sequence_nr
-_outside_dynamo: Callable[..., Any] = torch._disable_dynamo(lambda fn, *args: fn(*args))  # a call imports Dynamo
+# Unlike `torch.compiler.disable`, it imports Dynamo only when it is called.
+_outside_dynamo: Callable[..., Any] = torch._disable_dynamo(lambda fn, *args: fn(*args))  # type: ignore[attr-defined]
 _FUNCTIONS, _CHECKPOINTS = vars(torch.autograd.function), vars(checkpoint)
 
 
@@ -293,8 +294,8 @@ def passes() -> Passes:
             return Passes(frame.f_locals["self"], first)
         elif frame.f_globals is _CHECKPOINTS and code.co_freevars:
             # By its type: the names of these functions differ among torch's versions.
-            if found := _checkpoints_among(frame.f_locals.values()):
-                return Passes(found[0], first)
+            for record in _checkpoints_among(frame.f_locals.values()):
+                return Passes(record, first)
         frame = frame.f_back
     return Passes(None, first)
 

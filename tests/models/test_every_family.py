@@ -22,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWa
 
 TASKS = ("CausalLM", "MaskedLM", "TextEncoding", "SequenceClassification", "ImageClassification", "Seq2SeqLM",
          "SpeechSeq2Seq")  # fmt: skip
-ALL = [(family, task) for task in TASKS for family in getattr(auto, f"AutoModelFor{task}")._model_mapping._model_mapping]
+ALL = [
+    (family, task) for task in TASKS for family in getattr(auto, f"AutoModelFor{task}")._model_mapping._model_mapping
+]
 SAMPLE = [
     ("sarvam_moe", "CausalLM"),  # its keys are converted on saving
     ("rwkv", "CausalLM"),  # it rescales its weights in `forward`
