@@ -29,17 +29,19 @@ _HOMES = {
     "_models.norms": "Norm NormForm",
     "_models.released": "PackedWeight Quantization _ignore_copy _load _save",
     "_models.replacement": "Replacement Replicator",
-    "_models.reports": "Record",
+    "_models.reports": "ModelReport Record ReportEntry",
     "_models.rotary": "Rotary Rotation",
     "_models.route.forward": "Names Route",
     "_models.route.generation": "Generate",
     "_models.route.layers": "Parts",
     "_models.saving": "save_pretrained",
     "_plugins.records": "Kernel",
+    "_profiles.report": "Tuning TuningResult",
     "_selection.policy": "Layer",
     "_selection.profiles.ranges": "Box Kind",
     "_selection.profiles.records": "Pin Profile Section",
     "_selection.settings": "_restored",
+    "testing._report": "Failure KernelResult Report",
 }
 
 # Pickles of the first release name these. Any that has since moved or gone stands for this module.
@@ -47,7 +49,7 @@ _RELEASED = """
     _calling _calling.methods _models _models.attention _models.attention_functions _models.checkpoints _models.linears
     _models.mlps _models.norms _models.packed _models.replacement _models.reports _models.rotary _models.route
     _models.route.forward _models.route.generation _models.route.layers _plugins _plugins.records _selection
-    _selection.policy _selection.settings
+    _selection.policy _selection.profiles _selection.profiles.ranges _selection.profiles.records _selection.settings
 """
 
 
@@ -61,7 +63,7 @@ def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"kernel_core.{home}"), name)
-    raise AttributeError(f"kernel-core has no {name!r}. If a pickle names it, a later release wrote that: upgrade.")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class _ReleasedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):

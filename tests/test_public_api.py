@@ -12,13 +12,13 @@ from pathlib import Path
 
 from kernel_core import _cli
 from kernel_core._plugins import hooks
-from kernel_core._profiles.report import Result, Tuning
+from kernel_core._profiles.report import Tuning, TuningResult
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 ROOT = Path(__file__).parents[1]
 MODULES = ("kernel_core", "kernel_core.ops", "kernel_core.testing", "kernel_core.hf_quantizer")
 # Only the core makes these, so their constructors are not promised.
-RESULTS = ("BackendInfo", "Candidate", "Explanation", "Report", "Result", "Trace", "TraceRecord", "Tuning")
+RESULTS = ("BackendInfo", "Candidate", "Explanation", "Report", "TuningResult", "Trace", "TraceRecord", "Tuning")
 
 
 def parameters(fn):
@@ -50,7 +50,7 @@ def lines():
                 yield from members(name, value)
             else:
                 yield name + (parameters(value) if inspect.isfunction(value) else "")
-    yield from (*members("tune()", Tuning), *members("tune().results[i]", Result))
+    yield from (*members("tune()", Tuning), *members("tune().results[i]", TuningResult))
     for name, hook in inspect.getmembers(hooks, inspect.isfunction):
         yield f"hook {name}{parameters(hook)}"
     for command, module in _cli.COMMANDS.items():

@@ -27,8 +27,9 @@ class Record:
     registry: Use | None = None
 
 
+@stored
 @dataclass(frozen=True)
-class Entry:
+class ReportEntry:
     """`name` is the module's, as in `named_modules`. `detail` is what runs in its place, or why it was left."""
 
     name: str
@@ -37,10 +38,11 @@ class Entry:
     detail: str
 
 
+@stored
 @dataclass(frozen=True, repr=False)
-class Report:
-    replaced: tuple[Entry, ...]
-    left: tuple[Entry, ...]
+class ModelReport:
+    replaced: tuple[ReportEntry, ...]
+    left: tuple[ReportEntry, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """The same, as JSON's types."""
@@ -58,7 +60,7 @@ class Report:
         return "\n".join(lines)
 
 
-def _rows(entries: tuple[Entry, ...]) -> list[tuple[str, str, str, str]]:
+def _rows(entries: tuple[ReportEntry, ...]) -> list[tuple[str, str, str, str]]:
     """One row for what repeats from layer to layer."""
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for each in entries:
@@ -76,7 +78,7 @@ def checked_model(model: object, of: str) -> None:
         raise bad_argument("model", kind_of(model), f"a torch.nn.Module{hint}", of=of)
 
 
-def report(model: nn.Module) -> Report:
+def report(model: nn.Module) -> ModelReport:
     """What `kernelize` replaced and what it left, with reasons. Print it, or read `replaced` and `left`."""
     checked_model(model, "report")
     replaced, left = [], []
@@ -85,14 +87,16 @@ def report(model: nn.Module) -> Report:
         kind = type(module).__name__
         for each in replacements_on(module):
             if each.current():
-                replaced.append(Entry(name, kind, each.kind, each.describe()))
+                replaced.append(ReportEntry(name, kind, each.kind, each.describe()))
             else:
-                left.append(Entry(name, kind, each.kind, "its code, or that of a part, has changed since kernelize"))
+                left.append(
+                    ReportEntry(name, kind, each.kind, "its code, or that of a part, has changed since kernelize")
+                )
         if isinstance(module, nn.Embedding) and (codes := codes_of(module.weight)):
-            replaced.append(Entry(name, kind, "embedding", f"rows of an int{codes.bits} weight"))
+            replaced.append(ReportEntry(name, kind, "embedding", f"rows of an int{codes.bits} weight"))
         for inner, subject, reason in vars(module).get(RECORD, Record()).left:
             path = ".".join(filter(None, (name, inner)))
             quantized = codes_of(getattr(modules.get(path), "weight", None))
             if path in modules and not quantized:
-                left.append(Entry(path, type(modules[path]).__name__, subject or None, reason))
-    return Report(tuple(replaced), tuple(left))
+                left.append(ReportEntry(path, type(modules[path]).__name__, subject or None, reason))
+    return ModelReport(tuple(replaced), tuple(left))

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..stored import stored
 
+
+@stored
 @dataclass(frozen=True)
-class Result:
+class TuningResult:
     """The contest for one range of calls. `winner` is None if it reached no verdict, and `skipped` then says why.
 
     `default` runs without a profile. `seconds` has the median time of a call of each kernel that was timed, and
@@ -38,12 +41,13 @@ class Result:
         return f"{kernel} ({seconds * 1e6:.1f} us)" if seconds < 1e-3 else f"{kernel} ({seconds * 1e3:.1f} ms)"
 
 
+@stored
 @dataclass(frozen=True)
 class Tuning:
     """`results` begin with the heaviest calls."""
 
     path: str
-    results: tuple[Result, ...]
+    results: tuple[TuningResult, ...]
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.results), summary(self)])

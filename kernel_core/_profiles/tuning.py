@@ -21,7 +21,7 @@ from .._selection.settings import Use
 from .contest import Contest, winner
 from .isolation import as_recorded, random_state_kept
 from .recording import UNSTEERED, Entry, Recorder
-from .report import Result, Tuning, summary
+from .report import Tuning, TuningResult, summary
 
 _NO_TIME = "the time budget ran out"
 
@@ -102,7 +102,7 @@ def _held(
     return contests
 
 
-def _result(contest: Contest, rejected: Rejected) -> Result:
+def _result(contest: Contest, rejected: Rejected) -> TuningResult:
     entry = contest.entry
     known = rejected.get(entry.op.name, {})
     faults = contest.faults | {each: known[canonical(each)] for each in entry.kernels if canonical(each) in known}
@@ -110,7 +110,7 @@ def _result(contest: Contest, rejected: Rejected) -> Result:
     skipped = contest.skipped or (None if right else "no kernel gave a right result")
     seconds = {kernel: median(times) for kernel, times in contest.times.items()}
     best = None if skipped else winner(right, contest.times)
-    return Result(entry.op.name, _brief(entry), entry.calls, entry.kernels[0], best, seconds, faults, skipped)
+    return TuningResult(entry.op.name, _brief(entry), entry.calls, entry.kernels[0], best, seconds, faults, skipped)
 
 
 def _brief(entry: Entry) -> str:
@@ -120,7 +120,7 @@ def _brief(entry: Entry) -> str:
     return f"{entry.op.name}({', '.join(given)})"
 
 
-def _choices(entries: Sequence[Entry], results: Sequence[Result]) -> dict[Case, tuple[tuple[str, ...], str]]:
+def _choices(entries: Sequence[Entry], results: Sequence[TuningResult]) -> dict[Case, tuple[tuple[str, ...], str]]:
     """Where a case had several contests, a winner that accepted calls which another won is listed after that one."""
     by_case: dict[Case, list[tuple[Entry, str]]] = {}
     for entry, result in zip(entries, results, strict=True):

@@ -4,11 +4,14 @@ from dataclasses import asdict, dataclass
 from textwrap import indent
 from typing import Any, Literal
 
+from ..stored import stored
+
 Status = Literal["passed", "failed", "untested", "skipped"]
 _STATUSES: tuple[Status, ...] = ("passed", "failed", "untested", "skipped")
 _SHOWN = 3
 
 
+@stored
 @dataclass(frozen=True)
 class Failure:
     """`kind` is values, form, memory, aliasing, repeatability, gradient, error, crash or timeout."""
@@ -23,6 +26,7 @@ class Failure:
         return f"case {self.case!r}\n" + indent(f"inputs: {self.inputs}\n{self.kind}: {self.message}", "  ")
 
 
+@stored
 @dataclass(frozen=True)
 class KernelResult:
     """One kernel of one op. `cases` ran, `gradients` of them with a backward pass; `declined` others did not."""
@@ -45,6 +49,7 @@ class KernelResult:
         return ", ".join([ran, *(f"{count} {label}" for label, count in counts.items() if count)])
 
 
+@stored
 @dataclass(frozen=True)
 class Report:
     """`problems` kept the check, or part of it, from running. `notes` say how it ran, where that limits it."""

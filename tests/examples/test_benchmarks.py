@@ -110,3 +110,13 @@ def test_a_generated_plugins_check_is_timed(root):
     (result,) = run(root, "benchmarks.conformance", "generated")["results"]
     assert (result["ops"], result["kernels"]) == (1, 1)
     assert result["cases"] > 100
+
+
+def test_quantizing_reports_perplexity_and_size_for_each_width(bench):
+    try:
+        with torch.no_grad():
+            floats, int8, int4 = bench("quantizing").accuracy("distilbert/distilgpt2", 1)
+    except OSError as error:
+        pytest.skip(f"cannot fetch the model: {error!s:.200}")
+    assert floats["megabytes"] > int8["megabytes"] > int4["megabytes"]
+    assert int8["perplexity"] == pytest.approx(floats["perplexity"], rel=0.015)

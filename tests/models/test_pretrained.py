@@ -1,5 +1,7 @@
 """Real checkpoints, from the Hugging Face cache or the hub."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -16,16 +18,14 @@ TEXTS = [
 
 
 def load(name, kind):
-    for local in (True, False):
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", local_files_only=local)
-            model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, local_files_only=local)
-        except OSError as error:
-            reason = str(error)
-        else:
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-            return model, tokenizer
-    return pytest.skip(f"cannot fetch {name}: {reason:.200}")
+    """Not `local_files_only`: the examples cache some of a model's files, and a tokenizer would make do with those."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"cannot fetch {name}: {error!s:.200}")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model, tokenizer
 
 
 @pytest.mark.parametrize(
@@ -62,3 +62,16 @@ def test_smollm2_keeps_its_logits_and_its_text_and_answers_in_a_pipeline_when_qu
     assert (exact.exp() * (exact - ours)).sum(-1).mean() < 0.008
     generator = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
     assert "Paris" in generator(TEXTS[1], max_new_tokens=2, do_sample=False)[0]["generated_text"]
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_int8_keeps_the_perplexity_of_a_model_with_outliers(name):
+    model, tokenizer = load(name, "AutoModelForCausalLM")
+    ids = tokenizer(" ".join(topics["execmodel"].split()), return_tensors="pt", verbose=False).input_ids[:, :256]
+    before = model(ids, labels=ids)
+    after = kc.kernelize(model, quantize="int8")(ids, labels=ids)
+    assert abs((after.loss - before.loss).exp() - 1) < 0.015
+    exact, ours = before.logits.log_softmax(-1), after.logits.log_softmax(-1)
+    assert (exact.exp() * (exact - ours)).sum(-1).mean() < 0.003  # ten times that with a quantized head
+    assert model.transformer.h[0].mlp.c_fc.weight.bits == 8
+    assert {each.name for each in kc.report(model).left if "outliers" in each.detail} == {"lm_head", "transformer.wte"}
