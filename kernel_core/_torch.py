@@ -219,6 +219,26 @@ def wrapper_tensor(kind: type[_T], like: torch.Tensor, device: torch.device) -> 
     return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
 
 
+def refuse_sharing(kind: type, message: str) -> None:
+    """`plain.data = wrapper` would leave `plain` with a null pointer, and torch tells the subclass nothing of it.
+
+    It does ask an op whether the two are compatible. Only calls with a subclass, or under a mode, pass this key.
+    """
+    name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    usual = torch.library.get_kernel(f"aten::{name}", key)
+
+    def compatible(keys: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+        if isinstance(source, kind) and not isinstance(target, kind):
+            raise RuntimeError(message)
+        return usual.call_boxed(keys, target, source)
+
+    _aten.append(torch.library.Library("aten", "IMPL"))
+    _aten[-1].impl(name, compatible, key, with_keyset=True)
+
+
+_aten: list[torch.library.Library] = []  # a registration ends with its library
+
+
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that one of torch's ops writes to."""
     parameters = op._schema.arguments

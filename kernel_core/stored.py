@@ -22,7 +22,7 @@ _HOMES = {
     "_layers.state_dicts": "load_hook save_hook",
     "_models.attention": "Attention _direct",
     "_models.attention_functions": "Eager Functions",
-    "_models.conventions": "LeftToLearn Method SaveGuard cast_to_float cast_to_half convert memory_footprint",
+    "_models.conventions": "LeftToLearn Method SaveGuard cast_to_float cast_to_half convert memory_footprint train",
     "_models.linears": "Linear",
     "_models.loading": "Config Quantizer",
     "_models.mlps": "GatedMLP MLPForm",

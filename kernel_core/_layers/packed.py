@@ -1,7 +1,6 @@
 """The parameter that a quantized layer holds under the name `weight`."""
 
 import copy
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._quantized import QuantizedWeight
-from .._torch import tree_map_only, without_function_subclasses, wrapper_tensor, written_by
+from .._torch import refuse_sharing, tree_map_only, without_function_subclasses, wrapper_tensor, written_by
 from ..stored import stored
 from .arithmetic import look_up, project
+from .callers import caller
 from .values import Matrix, Values, warn_of_floats
 
 aten = torch.ops.aten
+_NO_MEMORY = "a quantized weight has no float memory to read or share. Use its .clone(), or its model's state_dict()."
 
 
 class PackedWeight(Tensor):
@@ -29,14 +30,16 @@ class PackedWeight(Tensor):
     whole: bool  # it shows all of the store, as that lies
 
     @staticmethod
-    def __new__(cls, store: Values, like: Tensor | None = None) -> "PackedWeight":
+    def __new__(cls, store: Values | Tensor, like: Tensor | None = None, *, requires_grad: bool = False) -> Any:
         """`like` has a view's sizes, strides, offset and dtype."""
+        if isinstance(store, Tensor):  # `type(parameter)(tensor, requires_grad=...)`, as Accelerate replaces one
+            return nn.Parameter(store, requires_grad)
         plain = torch.empty(store.shape, dtype=store.dtype, device="meta")
         self = wrapper_tensor(cls, plain if like is None else like, store.matrix.device)
         self.store, self.whole = store, like is None or _geometry(like) == _geometry(plain)
         return self
 
-    def __init__(self, store: Values, like: Tensor | None = None) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     @property
@@ -186,7 +189,7 @@ class PackedWeight(Tensor):
         return self
 
     def _without_memory(self, *args: object, **kwargs: object) -> NoReturn:
-        raise RuntimeError("a quantized weight has no float memory. Use its .clone(), or its model's state_dict().")
+        raise RuntimeError(_NO_MEMORY)
 
     __dlpack__ = storage = apply_ = map_ = map2_ = _without_memory
 
@@ -201,10 +204,14 @@ class PackedWeight(Tensor):
         return unpickle_weight, (self.store.matrix, self.dtype, self.transposed, marks)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if not self.quantized or _peft_is_copying():
+        # One of PEFT's `modules_to_save` is to learn, and PEFT looks in an adapter's file for every key of the copy.
+        if not self.quantized or caller("peft", "ModulesToSaveWrapper.update"):
             return copy.deepcopy(self.ordinary())
         rebuild, parts = self.__reduce_ex__(2)
         return rebuild(*copy.deepcopy(parts, memo))
+
+
+refuse_sharing(PackedWeight, _NO_MEMORY)
 
 
 def packed_parameter(matrix: Matrix, dtype: torch.dtype, transposed: bool) -> nn.Parameter:
@@ -232,14 +239,6 @@ def codes_of(weight: object) -> QuantizedWeight | None:
     rows, columns = weight.shape
     shape = (columns, rows) if weight.transposed else (rows, columns)
     return QuantizedWeight(weight.codes, weight.scales, shape, weight.bits, weight.group_size)
-
-
-def _peft_is_copying() -> bool:
-    """Whether the copy is one of PEFT's `modules_to_save`, which is to learn or to take learnt weights.
-
-    PEFT gives no other sign, and looks in an adapter's file for every key of the copy's state dict.
-    """
-    return any(frame.f_code.co_qualname == "ModulesToSaveWrapper.update" for frame, _ in traceback.walk_stack(None))
 
 
 class _ReadOnly(np.ndarray[Any, Any]):

@@ -16,6 +16,7 @@ from .._quantized import QuantizedWeight, quantize
 from .._specs import dtype_name
 from .._torch import state_hook_tables
 from ..stored import stored
+from .callers import caller
 from .packed import PackedWeight, codes_of
 from .values import Matrix, Values
 
@@ -75,6 +76,8 @@ def names_by_parameter(module: nn.Module, prefix: str = "") -> dict[Tensor, list
 
 @stored
 def save_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    if caller("accelerate", "cpu_offload", "disk_offload", "dispatch_model"):  # they put each value back as a parameter
+        return
     for weight, keys in names_by_parameter(module, prefix).items():
         keys = [key for key in keys if key in state and state[key] is not weight]  # keep_vars asks for the parameter
         if not isinstance(weight, PackedWeight) or not keys:
@@ -96,6 +99,10 @@ def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: d
     A float state dict is rounded. One from a quantized model is followed: what it holds as floats stays exact.
     """
     names = names_by_parameter(module, prefix)
+    for weight, keys in names.items():
+        if isinstance(weight, PackedWeight):
+            for key in keys:
+                rest[1].extend(_gather(weight.store.arriving, state, key))  # torch's list of missing keys
     followed = any(key + SUFFIXES["codes"] in state for keys in names.values() for key in keys)
     plans: list[tuple[Tensor, list[str], Matrix]] = []
     try:
@@ -120,6 +127,21 @@ def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: d
             state[key] = matrix
             for suffix in filter(None, SUFFIXES.values()):
                 state.pop(key + suffix, None)
+
+
+def _gather(earlier: dict[str, Tensor], state: dict[str, Any], key: str) -> list[str]:
+    """Shards may part a weight's tensors, so they wait in `earlier` until all have come. Gives the absent keys."""
+    parts = {suffix: state[key + suffix] for suffix in SUFFIXES.values() if key + suffix in state}
+    if not parts or not all(isinstance(each, Tensor) for each in parts.values()):
+        return []
+    if not (parts.keys() == {""} and parts[""].is_floating_point()):
+        parts = earlier | parts
+        if absent := [key + suffix for suffix in SUFFIXES.values() if suffix not in parts]:
+            earlier.update({suffix: state.pop(key + suffix).clone() for suffix in parts if key + suffix in state})
+            return [each for each in absent if each != key]  # torch reports that one itself
+        state.update({key + suffix: each for suffix, each in parts.items()})
+    earlier.clear()
+    return []
 
 
 def _one_matrix(state: Mapping[str, Any], keys: list[str]) -> Matrix | None:

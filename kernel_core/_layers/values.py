@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from operator import is_
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ class Values:
     matrix: Matrix
     dtype: torch.dtype
     transposed: bool
+    # Of a weight that is being loaded from shards: the tensors that have come so far, by the suffix of their key.
+    arriving: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def shape(self) -> torch.Size:
@@ -77,7 +80,15 @@ class Values:
         self.matrix = floats
 
     def converted(self, fn: Callable[[Tensor], Tensor]) -> "Values":
-        """As `Module.to` and its kin would leave them: codes and scales follow a move, and ignore a cast."""
+        """As `Module.to` and its kin would leave them: codes and scales follow a move, and ignore a cast.
+
+        These very values if nothing changes, so that views of them stay views.
+        """
+        new = self._converted(fn)
+        memories = [[each.untyped_storage() for each in values.tensors().values()] for values in (self, new)]
+        return self if new.dtype == self.dtype and all(map(is_, *memories)) else new
+
+    def _converted(self, fn: Callable[[Tensor], Tensor]) -> "Values":
         matrix = self.matrix
         with torch.inference_mode(False), torch.no_grad():
             dtype = fn(torch.empty(0, dtype=self.dtype, device=matrix.device)).dtype

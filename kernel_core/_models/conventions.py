@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from .._layers.callers import caller
 from .._layers.packed import PackedWeight, codes_of
 from .._layers.state_dicts import add_hooks, remove_hooks
 from .._torch import module_tables
 from ..stored import stored
-from .pretrained import is_pretrained
+from .pretrained import is_pretrained, pretrained_around
 from .replacement import Replacement, is_patched
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -50,8 +51,15 @@ def declare(model: nn.Module) -> None:
             from .saving import declare_pretrained
 
             declare_pretrained(module)
-    if model in quantized and not hasattr(model, "is_quantized"):
+    if model not in quantized:
+        return
+    override(model, "train", train)
+    if not hasattr(model, "is_quantized"):
         vars(model)["is_quantized"] = LeftToLearn(model)
+    for outer in pretrained_around(model):
+        from .saving import save_pretrained
+
+        override(outer, "save_pretrained", save_pretrained)
 
 
 def override(module: nn.Module, attribute: str, function: Callable[..., Any]) -> None:
@@ -126,11 +134,26 @@ class LeftToLearn:
 
 
 @stored
+def train(model: _M, mode: bool = True) -> _M:
+    """Trainer looks only at the outermost model, and only when it is made. But each of its steps comes through here."""
+    if mode and (step := caller("transformers", "Trainer.training_step")):
+        own = set(model.parameters())
+        if LeftToLearn(model) and all(
+            each in own for each in step.f_locals["model"].parameters() if each.requires_grad
+        ):
+            raise ValueError(
+                "Trainer cannot fine-tune a purely quantized model: its layers' weights are frozen, so next to nothing "
+                "would learn. Add a PEFT adapter, or train before quantizing."
+            )
+    return type(model).train(model, mode)
+
+
+@stored
 class SaveGuard(dict[str, str]):
     """A quantized layer's `_tied_weights_keys`, of which it has none.
 
-    A part of a model cannot reach the model around it, whose `save_pretrained` would write a config that says nothing
-    of quantization. That method asks every module for these keys before it writes any weight, and nothing else does.
+    A model that is given a quantized part later knows nothing of it, and its `save_pretrained` would write a config
+    that says nothing of quantization. That method alone asks every module for these keys, before it writes any weight.
     """
 
     def __bool__(self) -> bool:

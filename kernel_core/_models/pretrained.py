@@ -1,5 +1,6 @@
 """Recognising Transformers' models without importing Transformers."""
 
+import gc
 import sys
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -18,6 +19,23 @@ def is_pretrained(module: nn.Module) -> "TypeGuard[PreTrainedModel]":
 
 def holds_pretrained(model: nn.Module) -> bool:
     return any(map(is_pretrained, model.modules()))
+
+
+def pretrained_around(part: nn.Module) -> list[nn.Module]:
+    """The live models that contain this one. A module knows nothing of its parents, so this asks the collector."""
+    loaded = sys.modules.get("transformers.modeling_utils")
+    if loaded is None or (is_pretrained(part) and part.base_model is not part):  # with a head, it is a whole
+        return []
+
+    def holds_it(module: object) -> bool:  # another thread may be building this module
+        children = list(getattr(module, "_modules", {}).values())
+        return any(child is part or holds_it(child) for child in children)
+
+    return [
+        each
+        for each in gc.get_objects()
+        if type.__subclasscheck__(loaded.PreTrainedModel, type(each)) and holds_it(each)
+    ]
 
 
 def transformers_problem() -> str | None:

@@ -10,6 +10,7 @@ from .linears import Linear
 from .norms import Norm
 from .pretrained import holds_pretrained, is_pretrained
 from .replacement import Replacement
+from .reports import RECORD, Record
 
 Found = Mapping[nn.Module, Replacement]
 
@@ -21,7 +22,7 @@ _MOST_NOISE = 0.15  # the deviation of a logit's rounding error, at that largest
 def to_stay_float(model: nn.Module, found: Found) -> dict[nn.Module, str]:
     return {
         **dict.fromkeys(_heads_with_outliers(model, found), "its input has outliers, which would reach the logits"),
-        **dict.fromkeys(_left_unfrozen(found), "it is set to learn, in a model that is mostly frozen"),
+        **dict.fromkeys(_left_unfrozen(model, found), "it is set to learn, in a model that is mostly frozen"),
         **dict.fromkeys(_task_heads(model), "it is a task head, which may have to learn"),
         **dict.fromkeys(_adapters(model), "it is part of an adapter"),
     }
@@ -49,13 +50,19 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
                 yield from part.modules()
 
 
-def _left_unfrozen(found: Found) -> list[nn.Module]:
+def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
     """An adapter of the user's own making, say."""
     weights = {module: module.weight for module, each in found.items() if isinstance(each, Linear)}
-    floats = {module: each for module, each in weights.items() if isinstance(each, Tensor) and not codes_of(each)}
-    learning = [module for module, each in floats.items() if each.requires_grad]
-    mostly_frozen = 2 * sum(floats[module].numel() for module in learning) < sum(map(Tensor.numel, floats.values()))
-    return learning if mostly_frozen else []
+    sizes = {module: each.numel() for module, each in weights.items() if isinstance(each, Tensor)}
+    floats = {module for module in sizes if not codes_of(weights[module])}
+    learning = {module for module in floats if weights[module].requires_grad}
+    if 2 * sum(map(sizes.__getitem__, learning)) >= sum(map(sizes.__getitem__, floats)):
+        # Quantized layers count as frozen too, but not against those that an earlier call had to leave.
+        paths = dict(model.named_modules(remove_duplicate=False))
+        skipped = [paths[name] for name in vars(model).get(RECORD, Record()).skipped if name in paths]
+        learning -= {*vocabulary_layers(model), *(each for module in skipped for each in module.modules())}
+    frozen = [module for module in sizes if not weights[module].requires_grad]
+    return list(learning) if sum(map(sizes.__getitem__, learning)) < sum(map(sizes.__getitem__, frozen)) else []
 
 
 def _task_heads(model: nn.Module) -> set[nn.Module]:

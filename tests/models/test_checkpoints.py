@@ -79,16 +79,32 @@ def test_a_new_head_or_tie_is_used_and_saved(change, tied, build, ids, tmp_path)
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers.0", "model.layers.1.mlp.up_proj", "lm_head"])
-def test_a_model_with_a_part_that_was_quantized_alone_saves_once_it_is_kernelized(part, build, ids, tmp_path):
+def test_a_model_with_a_part_that_was_quantized_alone_saves(part, build, ids, tmp_path):
     model = build()
     kc.kernelize(model.get_submodule(part), quantize="int4")
+    loaded = again(model, tmp_path)
+    assert_close(loaded.state_dict(), model.state_dict(), **EXACT)
+    with kc.use(only="cpu_ref"):  # which rounds no input
+        assert_close(loaded(ids).logits, model(ids).logits, rtol=2e-4, atol=2e-4)
+
+
+def test_a_model_that_is_given_a_quantized_part_saves_once_it_is_kernelized(build, ids, tmp_path):
+    model = build()
+    model.model.layers[0] = kc.kernelize(build().model.layers[0], quantize="int4")
     with pytest.raises(RuntimeError, match="a part of this model was quantized by itself"):
         model.save_pretrained(tmp_path / "refused")
     assert not list((tmp_path / "refused").glob("*.safetensors"))
-    state = model.state_dict()
-    loaded = again(kc.kernelize(model), tmp_path)
-    assert_close(loaded.state_dict(), state, **EXACT)
-    assert torch.equal(loaded(ids).logits, model(ids).logits)
+    assert torch.equal(again(kc.kernelize(model), tmp_path)(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("size", ["1KB", "3KB", "10KB"])
+def test_shards_that_part_a_weight_load_into_a_live_model(size, build, ids, tmp_path):
+    model, other = kc.kernelize(build(), quantize="int4"), build()
+    model.save_pretrained(tmp_path, max_shard_size=size)
+    for parameter in other.parameters():
+        parameter.normal_()
+    transformers.trainer_utils.load_sharded_checkpoint(kc.kernelize(other, quantize="int4"), tmp_path)
+    assert_close(other.state_dict(), model.state_dict(), **EXACT)
 
 
 def test_a_part_saves_by_itself_and_loads_with_or_without_a_head(build, ids, tmp_path):

@@ -155,7 +155,7 @@ def test_a_state_dict_that_does_not_fit_is_refused():
     with pytest.raises(RuntimeError, match=r"0.weight: got int4\[50, 40\], expected int8\[50, 40\]"):
         kc.kernelize(small(), quantize="int8").load_state_dict(state)
     model = kc.kernelize(small(), quantize="int4")
-    with pytest.raises(RuntimeError, match=r"came without 0.weight_scales"):
+    with pytest.raises(RuntimeError, match=r'Missing key.*"0.weight_scales"'):
         model.load_state_dict({key: value for key, value in state.items() if key != "0.weight_scales"})
     state["2.weight"][0] = 2
     with pytest.raises(RuntimeError, match=r"2.weight: .*layout is version 2"):

@@ -378,6 +378,7 @@ def test_an_exported_or_traced_layer_saves_and_runs_without_this_library(tmp_pat
     assert_close(program.module()(X), twin(X))
     torch.export.save(program.run_decompositions({}), tmp_path / "exported.pt2")
     torch.jit.save(traced, tmp_path / "traced.pt")
+    torch.jit.save(torch.jit.freeze(traced), io.BytesIO())
     torch.save((X, twin(X)), tmp_path / "expected.pt")
     run_python("""
         import sys, torch
@@ -422,3 +423,37 @@ def test_distributed_data_parallel_trains_the_rest_and_keeps_the_codes(run_pytho
         store = os.path.abspath("store")
         torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
+
+
+@pytest.mark.parametrize("step", [lambda layer: layer.to("cpu"), nn.Module.float, nn.Module.cpu])
+@pytest.mark.filterwarnings("ignore:a quantized weight was written to")
+def test_a_view_outlives_a_move_that_changes_nothing(step):
+    layer, _ = pair()
+    view = layer.weight.data
+    step(layer)
+    view.zero_()
+    assert torch.equal(layer(X), layer.bias.expand(3, -1))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_float_parameter_refuses_to_share_its_data_and_other_subclasses_may(mode):
+    (layer, _), other = pair(), nn.Linear(40, 50)
+    before = other(X)
+    for source in (layer.weight, layer.weight.data, layer.weight.detach()):
+        with mode(), pytest.raises(RuntimeError, match="quantized weight has no float memory"):
+            other.weight.data = source
+    assert torch.equal(other(X), before)
+    with mode(), torch._subclasses.FakeTensorMode():
+        fake = torch.ones(4)
+        fake.data = torch.ones(5)
+    assert fake.shape == (5,)
+
+
+@pytest.mark.parametrize("where", ["cpu", "disk"])
+def test_accelerate_offloads_a_quantized_model(where, build, ids, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = kc.kernelize(build(tie_word_embeddings=True), quantize="int8")
+    expected = exactly(model, ids).logits
+    accelerate.cpu_offload(model, "cpu") if where == "cpu" else accelerate.disk_offload(model, tmp_path, "cpu")
+    for _ in range(2):
+        assert_close(exactly(model, ids).logits, expected, rtol=2e-4, atol=2e-4)

@@ -178,6 +178,35 @@ def test_trainer_refuses_a_quantized_model_with_nothing_to_train(how, build, ids
         trainer_for(copy.deepcopy(model) if how == "copied" else model, ids, tmp_path)
 
 
+class Wrapper(nn.Module):
+    def __init__(self, inner, scaled):
+        super().__init__()
+        self.inner, self.gain = inner, nn.Parameter(torch.ones(()), requires_grad=scaled)
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.gain * self.inner(input_ids, labels=labels).loss}
+
+
+def test_so_it_does_inside_a_wrapper_with_nothing_of_its_own_or_when_quantized_late(build, ids, tmp_path):
+    late, model = trainer_for(build(), ids, tmp_path), kc.kernelize(build(), quantize="int8")
+    kc.kernelize(late.model, quantize="int8")
+    with torch.enable_grad():
+        for trainer in (late, trainer_for(Wrapper(model, scaled=False), ids, tmp_path)):
+            with pytest.raises(ValueError, match="purely quantized"):
+                trainer.train()
+        trainer_for(wrapper := Wrapper(model, scaled=True), ids, tmp_path, save_strategy="no").train()
+    assert wrapper.gain < 1
+
+
+def test_quantizing_again_spares_an_adapter_of_ones_own_and_takes_a_layer_that_was_skipped(build):
+    model = kc.kernelize(build(), quantize="int8", skip="layers.0.mlp.up_proj")
+    mlp = model.model.layers[1].mlp
+    mlp.down_proj = nn.Sequential(mlp.down_proj, nn.Linear(32, 32))
+    kc.kernelize(model, quantize="int8", skip="model.norm")
+    assert mlp.down_proj[1].weight.requires_grad
+    assert "model.layers.0.mlp.up_proj" in quantized_names(model)
+
+
 @pytest.mark.parametrize("first", ["adapter", "quantization"])
 def test_trainer_trains_an_adapter_with_checkpointing_and_resumes(first, build, ids, tmp_path):
     def fresh():

@@ -99,6 +99,13 @@ def test_an_outsiders_op_is_checked_when_it_is_called(changes, strict, raised, m
         swish(X)
 
 
+@pytest.mark.parametrize("op", ["kernel_core::softmax", "aten::softmax"])
+def test_a_namespace_before_a_built_in_op_is_named(op, edit, path):
+    edit(op=op)
+    with kc.use(profile=path), pytest.raises(kc.ProfileWarning, match=f"{FIRST} names the op '{op}'.*mean 'softmax'"):
+        kc.ops.softmax(X)
+
+
 def test_another_programs_op_is_no_typo(edit, path, ran):
     edit(swish, op="elsewhere::blend")
     with kc.use(profile=path):

@@ -149,7 +149,7 @@ class Guide:
         op, rejected = self.op.name, self.profile.rejected
         places = dict.fromkeys(rejected, "rejected") | {pin.kind.op: pin.place for pin in pins}
         for name, place in places.items():
-            if name not in OPS and resembles(name, OPS) == op:
+            if name not in OPS and op in (resembles(name, OPS), name.partition("::")[2]):
                 return f"{place} names the op '{name}', which is not defined. Did you mean '{op}'?"
         for kernel in sorted(rejected.get(op, {}).keys() - self.contenders.keys()):
             meant = resembles(kernel, self.contenders)
