@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from kernel_core._measure.timing import time_in_turns
+
 
 @dataclass(frozen=True)
 class Contestant:
@@ -62,17 +64,8 @@ def race(contestants: Mapping[str, Contestant], rounds: int = 15, turn_seconds: 
 
 def take_turns(runs: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float = 0.01) -> dict[str, float]:
     """Median seconds per call. A turn is enough calls in a row to last `turn_seconds`."""
-    calls = {name: _calls_per_turn(run, turn_seconds) for name, run in runs.items()}
-    names = list(runs)
-    turns: dict[str, list[float]] = {name: [] for name in names}
-    for round_ in range(rounds):
-        first = round_ % len(names)
-        for name in names[first:] + names[:first]:
-            # Untimed: the previous contestant left its own data in the caches, which a very long call does not feel.
-            if not turns[name] or turns[name][-1] < 5 * turn_seconds:
-                runs[name]()
-            turns[name].append(_seconds(runs[name], calls[name]) / calls[name])
-    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+    times = time_in_turns(runs, torch.device("cpu"), rounds=rounds, turn_seconds=turn_seconds)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 def copies_beyond_cache(nbytes: int) -> int:
@@ -95,17 +88,3 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-
-
-def _seconds(run: Callable[[], object], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    return time.perf_counter() - start
-
-
-def _calls_per_turn(run: Callable[[], object], turn_seconds: float) -> int:
-    calls = 1
-    while _seconds(run, calls) < turn_seconds:
-        calls *= 2
-    return calls

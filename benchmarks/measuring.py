@@ -129,8 +129,6 @@ def _limits(case: Case, moved: int) -> dict[str, Contestant]:
 def _near(expected: object, tolerance: float, result: object) -> None:
     pairs = zip(*(value if isinstance(value, tuple) else (value,) for value in (result, expected)), strict=True)
     for actual, wanted in pairs:
-        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+        assert actual.dtype == wanted.dtype
         size = wanted.float().abs()
-        allowed = size.add_(size.square().mean().sqrt()).mul_(tolerance)
-        excess = float((actual.float() - wanted).abs_().div_(allowed).max())
-        assert excess <= 1, f"an element is off by {excess:.3g} times what is allowed"
+        testing.assert_near(actual, wanted, size.add_(size.square().mean().sqrt()).mul_(tolerance))

@@ -1,14 +1,13 @@
 """A kernel dispatcher for PyTorch: each op runs the best installed kernel, and can say why."""
 
+import importlib as _importlib
 import typing as _typing
 
-from . import ops
-from . import stored as stored
+from . import (
+    _torch,  # noqa: F401 - first, since it refuses a torch on which the other imports might fail
+    ops,
+)
 from ._calling.define import define_op
-from ._calling.methods import Module
-from ._calling.queries import BackendInfo, backends, explain, get_kernel, has_kernel
-from ._calling.trace import Trace, TraceRecord, trace
-from ._contracts.op import Op
 from ._errors import (
     ArgumentError,
     BackendError,
@@ -20,14 +19,12 @@ from ._errors import (
     ProfileWarning,
     UnknownOpError,
 )
+from ._ops.op import Op
 from ._plugins.call import Call
 from ._plugins.hooks import hookimpl
 from ._plugins.records import PLUGIN_API_VERSION, Backend, Kernel
 from ._plugins.registry import register, unregister
-from ._profiles import tune
 from ._quantized import QuantizedWeight, quantize
-from ._selection.explanation import Candidate, Explanation
-from ._selection.settings import configure, use
 from ._specs import Device, QuantizedSpec, TensorSpec
 from ._version import __version__ as __version__
 
@@ -39,21 +36,31 @@ __all__ = [
     "kernelize", "ops", "quantize", "register", "report", "restore", "trace", "tune", "unregister", "use",
 ]  # fmt: skip
 
-for _name in __all__:  # pickles hold these names, so they must outlive any move of a file
-    if isinstance(globals().get(_name), type):
-        globals()[_name].__module__ = __name__
-
+# What a first call can do without is imported on first use.
 if _typing.TYPE_CHECKING:
+    from ._calling.methods import Module
+    from ._calling.queries import BackendInfo, backends, explain, get_kernel, has_kernel
+    from ._calling.trace import Trace, TraceRecord, trace
+    from ._measure.tuning.tune import tune
     from ._models import kernelize, report, restore
+    from ._selection.explanation import Candidate, Explanation
+    from ._selection.settings import configure, use
 else:
+    _LATE = {
+        "_calling.methods": "Module",
+        "_calling.queries": "BackendInfo backends explain get_kernel has_kernel",
+        "_calling.trace": "Trace TraceRecord trace",
+        "_measure.tuning.tune": "tune",
+        "_models": "kernelize report restore",
+        "_selection.explanation": "Candidate Explanation",
+        "_selection.settings": "configure use",
+    }
 
     def __getattr__(name):
-        """The functions for models load on first use, which keeps the import quick."""
-        if name not in ("kernelize", "report", "restore"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _models
-
-        return getattr(_models, name)
+        for module, names in _LATE.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(_importlib.import_module(f".{module}", __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -15,7 +15,7 @@ class Tables:
     """
 
     plans: dict[Any, Any] = field(default_factory=dict)
-    forms: dict[Any, Any] = field(default_factory=dict)
+    templates: dict[Any, Any] = field(default_factory=dict)
     rankings: dict[Any, Any] = field(default_factory=dict)
     # Kernels that raised KernelUnavailable, with the reason for each call signature.
     set_aside: dict[Any, dict[str, str]] = field(default_factory=dict)

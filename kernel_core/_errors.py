@@ -7,41 +7,52 @@ from difflib import get_close_matches
 from pathlib import Path
 from types import FrameType
 
+from .stored import public
+
 _PACKAGE = str(Path(__file__).parent / "_")
 
 
+@public
 class KernelCoreError(Exception):
     """Base of every error that kernel-core raises."""
 
 
+@public
 class UnknownOpError(KernelCoreError, LookupError, AttributeError):
     """No op has that name."""
 
 
+@public
 class BackendError(KernelCoreError, ValueError):
     """A backend that was asked for is unknown or cannot run here."""
 
 
+@public
 class ArgumentError(KernelCoreError, TypeError, ValueError):
     """An argument breaks the contract of the op or function that it was given to."""
 
 
+@public
 class NoKernelError(KernelCoreError, RuntimeError):
     """No kernel may run this call. The message gives each candidate's reason."""
 
 
+@public
 class KernelUnavailable(KernelCoreError):
     """Raised by a kernel, before it writes anything, to have the next kernel serve this call signature."""
 
 
+@public
 class PluginWarning(UserWarning):
     """A plugin, or a setting that names one, could not be used."""
 
 
+@public
 class FallbackWarning(UserWarning):
     """The reference ran on an accelerator because no optimized kernel could."""
 
 
+@public
 class ProfileWarning(UserWarning):
     """A profile no longer fits this machine, or could not be made as it was asked for."""
 
@@ -68,6 +79,10 @@ def kind_of(value: object) -> str:
     if isinstance(value, (bool, int, float, str)):
         return f"{type(value).__name__} {value!r:.60}"
     return f"a {type(value).__name__}"
+
+
+def summary_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -11,10 +11,11 @@ from torch.nn.functional import pad
 from ._errors import ArgumentError, bad_argument, kind_of
 from ._files import checked_path, reading, write_atomically
 from ._specs import check_format, dtype_name
-from ._tensor_file import read_tensors, tensor_bytes
 from ._torch import fits_storage, interception, owns_plain_storage
+from .stored import public
 
 LAYOUT_VERSION = 1
+_PARTS = {"codes", "scales", "format"}
 TILE = 16  # output rows whose codes are interleaved
 _CHUNK = 1 << 19  # elements rounded at once, so that temporaries stay in cache
 
@@ -33,6 +34,7 @@ def stored_shapes(shape: tuple[int, int], bits: int, group_size: int) -> tuple[t
     return (tiles, groups * (group_size * bits // 32), TILE, 4), (tiles, groups, TILE)
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
     """An (outputs, inputs) matrix as `bits`-bit codes, with one scale for each `group_size` inputs of an output.
@@ -122,7 +124,7 @@ class QuantizedWeight:
     def from_state_dict(cls, tensors: Mapping[str, torch.Tensor]) -> Self:
         """The weight that `state_dict` saved, once its version and shapes are checked."""
         of = "QuantizedWeight.from_state_dict"
-        if not isinstance(tensors, Mapping) or not {"codes", "scales", "format"} <= tensors.keys():
+        if not isinstance(tensors, Mapping) or not tensors.keys() >= _PARTS:
             came = f"keys {list(tensors)[:8]}" if isinstance(tensors, Mapping) else kind_of(tensors)
             raise bad_argument("tensors", came, "the keys 'codes', 'scales' and 'format'", of=of)
         header = tensors["format"]
@@ -145,17 +147,30 @@ class QuantizedWeight:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict()` as a safetensors file, atomically."""
+        from safetensors.torch import save
+
         path = checked_path(path, "path", "QuantizedWeight.save")
         if self.codes.is_meta:
             raise ArgumentError("QuantizedWeight.save: the weight is on the meta device, and has no data to save")
-        write_atomically(path, "quantized weight", tensor_bytes(self.state_dict()))
+        write_atomically(path, "quantized weight", save(self.to("cpu").state_dict()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The weight that `save` wrote, on the CPU. `ArgumentError` names the file and what is wrong with it."""
+        from safetensors import SafetensorError, safe_open
+
         of = "QuantizedWeight.load"
         with reading(checked_path(path, "path", of), "quantized weight", of) as file:
-            return cls.from_state_dict(read_tensors(file, ("codes", "scales", "format")))
+            try:
+                with safe_open(file.name, framework="pt") as held:
+                    if not {*held.keys()} >= _PARTS:
+                        raise ValueError(f"it holds other tensors, {held.keys()[:4]!r:.200}; expected {sorted(_PARTS)}")
+                    # Copies: the library maps the file, and a mapped file that shrinks later would end the process.
+                    tensors = {name: held.get_tensor(name).clone() for name in _PARTS}
+            except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:  # the last three from torch
+                cause = "it is cut short or damaged, or not a safetensors file (for torch.save's, use torch.load)"
+                raise ValueError(f"{cause}: {str(error).splitlines()[0]:.300}") from None
+            return cls.from_state_dict(tensors)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, so that an unpickled weight is checked too.
@@ -165,7 +180,6 @@ class QuantizedWeight:
         return f"QuantizedWeight({self.shape}, bits={self.bits}, group_size={self.group_size}, device='{self.device}')"
 
 
-QuantizedWeight.__module__ = "kernel_core"  # pickles hold this name, so it must outlive any move of this file
 torch.serialization.add_safe_globals([QuantizedWeight])
 
 

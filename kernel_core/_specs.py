@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ._errors import bad_argument, kind_of
+from .stored import public
 
 # Torch aligns CPU allocations to 64 bytes. Telling larger alignments apart would make equal calls miss the cache.
 MAX_ALIGNMENT = 64
@@ -62,6 +63,7 @@ def _device(given: Any, of: str, name: str = "device") -> torch.device:
         raise bad_argument(name, kind_of(given), "a torch device such as 'cpu' or 'cuda'", of=of) from None
 
 
+@public
 @dataclass(frozen=True, init=False)
 class TensorSpec:
     """A tensor without its data. `strides` are in elements; `alignment` is the data pointer's, in bytes, up to 64."""
@@ -154,6 +156,7 @@ def resized(spec: TensorSpec, tensor: torch.Tensor) -> TensorSpec:
     return copy
 
 
+@public
 @dataclass(frozen=True)
 class QuantizedSpec:
     """A `QuantizedWeight` without its data. `shape` is (outputs, inputs), before padding."""
@@ -173,6 +176,7 @@ class QuantizedSpec:
         return f"int{self.bits}{list(self.shape)} in groups of {self.group_size}"
 
 
+@public
 @dataclass(frozen=True)
 class Device:
     """The hardware that a call runs on. `capability` is (major, minor); `features` are lower-case names."""

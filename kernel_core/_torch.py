@@ -7,7 +7,7 @@ import pkgutil
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -44,7 +44,7 @@ NEEDED = {
     "torch.autograd.function": ("BackwardCFunction.apply", "BackwardCFunction._sequence_nr"),
     "torch.autograd.graph": ("_engine_run_backward",),
     "torch.nn.modules.module": ("_global_forward_hooks", "_global_forward_pre_hooks"),
-    "torch.utils._pytree": ("tree_leaves", "tree_map_only"),
+    "torch.utils._pytree": ("tree_leaves", "tree_map", "tree_map_only"),
     "torch.utils.checkpoint": ("_CheckpointFrame",),
 }  # fmt: skip
 
@@ -66,7 +66,7 @@ def _check_torch() -> None:
 _check_torch()
 
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-tree_map_only = _pytree.tree_map_only
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
 ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -204,13 +204,15 @@ def register_fake(library: torch.library.Library, name: str, fn: Callable[..., A
     singleton.find(f"{library.ns}::{name}").fake_impl.register(fn, "kernel_core", lib=library)
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of storage from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def fits_storage(tensor: torch.Tensor) -> bool:
     """A storage can be resized under its tensors, as FSDP does; a view of a freed one even has a non-null pointer."""
-    if tensor.is_contiguous():
-        span = tensor.numel()
-    else:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return not span or (int(tensor.storage_offset()) + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+    count = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
+    return not count or (int(tensor.storage_offset()) + count) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def wrapper_tensor(kind: type[_T], like: torch.Tensor, device: torch.device) -> _T:

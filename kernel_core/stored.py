@@ -18,29 +18,32 @@ __all__: list[str] = []
 # Where each name stands today.
 _HOMES = {
     "_calling.methods": "_loaded",
+    "_layers.moving": "convert",
     "_layers.packed": "unpickle_weight",
+    "_layers.replacement": "Method Record Replacement Replicator",
     "_layers.state_dicts": "load_hook save_hook",
-    "_models.attention": "Attention _direct",
+    "_measure.tuning.report": "Tuning TuningResult",
+    "_models.attention": "Attention",
     "_models.attention_functions": "Eager Functions",
-    "_models.conventions": "LeftToLearn Method SaveGuard cast_to_float cast_to_half convert memory_footprint train",
     "_models.linears": "Linear",
-    "_models.loading": "Config Quantizer",
+    "_models.loading": "Quantizer",
     "_models.mlps": "GatedMLP MLPForm",
     "_models.norms": "Norm NormForm",
     "_models.released": "PackedWeight Quantization _ignore_copy _load _save",
-    "_models.replacement": "Replacement Replicator",
-    "_models.reports": "ModelReport Record ReportEntry",
+    "_models.reports": "ModelReport ReportEntry",
     "_models.rotary": "Rotary Rotation",
     "_models.route.forward": "Names Route",
     "_models.route.generation": "Generate",
     "_models.route.layers": "Parts",
-    "_models.saving": "save_pretrained",
+    "_models.sdpa": "_direct",
     "_plugins.records": "Kernel",
-    "_profiles.report": "Tuning TuningResult",
+    "_profiles.ranges": "Box Kind",
+    "_profiles.records": "Pin Profile Section",
     "_selection.policy": "Layer",
-    "_selection.profiles.ranges": "Box Kind",
-    "_selection.profiles.records": "Pin Profile Section",
     "_selection.settings": "_restored",
+    "_transformers.conventions": "cast_to_float cast_to_half memory_footprint",
+    "_transformers.guards": "LeftToLearn SaveGuard train",
+    "_transformers.saving": "save_pretrained",
     "testing._report": "Failure KernelResult Report",
 }
 
@@ -56,6 +59,12 @@ _RELEASED = """
 def stored(value: _T) -> _T:
     """Marks a class or a function that pickles may hold. It needs an entry in `_HOMES`."""
     value.__module__ = __name__
+    return value
+
+
+def public(value: _T) -> _T:
+    """Marks a class in `kernel_core.__all__`, so that pickles and messages name it there."""
+    value.__module__ = "kernel_core"
     return value
 
 

@@ -11,8 +11,8 @@ import re
 from pathlib import Path
 
 from kernel_core import _cli
+from kernel_core._measure.tuning.report import Tuning, TuningResult
 from kernel_core._plugins import hooks
-from kernel_core._profiles.report import Tuning, TuningResult
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 ROOT = Path(__file__).parents[1]

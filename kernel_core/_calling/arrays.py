@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._contracts.op import Arguments, Op
 from .._errors import ArgumentError, bad_argument, kind_of
+from .._ops.arguments import Arguments
+from .._ops.op import Op
 from .._specs import TensorSpec
 
 _SHAREABLE = frozenset(np.dtype(code) for code in "?bBhHiIlLqQefdFD")

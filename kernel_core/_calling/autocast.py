@@ -2,7 +2,8 @@
 
 import torch
 
-from .._contracts.op import Arguments, Op
+from .._ops.arguments import Arguments
+from .._ops.op import Op
 from .._torch import has_autocast_rule, run_while_tracing
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)  # autocast leaves float64 alone

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 
 from .. import _torch
-from .._contracts.op import Arguments, Op
-from .._contracts.parameters import Parameter
 from .._errors import BackendError, KernelCoreError, NoKernelError
-from .._plugins.records import CPU, REFERENCE
+from .._ops.arguments import Arguments, items
+from .._ops.op import Op
+from .._ops.parameters import Parameter
+from .._plugins.records import CPU, REFERENCE, canonical
 from .._selection.binding import traced
 from .._selection.named import backend_names, check_backends
+from .._selection.process import references
 from .._selection.ranking import reference_kernel
 from .._torch import run_while_tracing
 from .autocast import autocast_casts, autocast_dtype
@@ -47,8 +49,7 @@ class Compiled:
         op, named = self.op, dict(kwargs)
         backend, device_type = named.pop("backend", None), named.pop("device_type", None)
         arguments = op.bind(args, named)
-        given = [item for each in arguments.values() for item in (each if isinstance(each, (list, tuple)) else [each])]
-        arrays = [value for value in given if isinstance(value, (torch.Tensor, np.ndarray))]
+        arrays = [value for _, value in items(arguments) if isinstance(value, (torch.Tensor, np.ndarray))]
         arguments = op.checked({p.name: _as_tensor(p, arguments[p.name]) for p in op.parameters})
         names = backend_names(backend, op.name)
         if problem := _wrong_option(op.name, names, device_type):
@@ -95,8 +96,9 @@ def _one_place(tensors: list[torch.Tensor], device_type: str | None) -> bool:
     return all(each.device == tensors[0].device and device_type in (None, each.device.type) for each in tensors)
 
 
+@run_while_tracing
 def _allows_reference(names: tuple[str, ...] | None, where: str | None) -> bool:
-    allowing = (REFERENCE, "cpu_ref", CPU) if where in (None, CPU) else (REFERENCE, "cpu_ref")
+    allowing = {REFERENCE, *(canonical(each.name) for each in references()), *[CPU] * (where in (None, CPU))}
     return names is None or any(name.partition("/")[0] in allowing for name in names)
 
 

@@ -1,31 +1,32 @@
 """An op's callable: look the call up, choose on a miss, run."""
 
+import inspect
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from .. import _cache
-from .._contracts.op import Arguments, Op
 from .._errors import KernelUnavailable
+from .._ops.arguments import Arguments
+from .._ops.op import Op
+from .._ops.parameters import Options
 from .._plugins.call import Call
 from .._selection import scope
-from .._selection.choice import select, set_aside
+from .._selection.choice import Request, holds_for_all_sizes, select, set_aside
 from .._selection.devices import plain_description
-from .._selection.explanation import no_kernel_error
 from .._selection.ranking import reference_kernel
 from .._selection.recomputation import rejoin
 from .._torch import within_autograd
 from .arrays import Converted, shared_with_numpy
 from .compiled import Compiled
 from .fallback import announce
-from .form import Form, form_of
-from .plan import Plan, runner
-from .request import Prepared, prepare
+from .plan import Plan, run_traced, runner, traces
+from .request import CheckedCall, check_call
 from .signature import signature, without_sizes
-from .trace import active, run_traced
+from .template import CallTemplate, suits_a_template
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -36,9 +37,9 @@ def entry_point(op: Op) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return compiled.trace(args, kwargs)
-        plans = _cache.tables.plans
+        tables = _cache.tables
         key = place = signature(op, args, kwargs)
-        plan = plans.get(key)
+        plan = tables.plans.get(key)
         if plan is None and within_autograd():
             if rejoined := rejoin():
                 try:
@@ -47,18 +48,16 @@ def entry_point(op: Op) -> Callable[..., Any]:
                     rejoined.undo()
             # The key tells such calls from all others. Their plans lie elsewhere, so that each of them comes this way.
             place = (key,)
-            plan = plans.get(place)
+            plan = tables.plans.get(place)
         if plan is None:
             if key is None and (detour := _detour(op, call, args, kwargs)):
                 return detour()
-            plan = _plan(op, args, kwargs, plans, key, place)
+            plan = _plan(op, args, kwargs, tables, key, place)
         try:
-            if traces := active.get():
-                return run_traced(traces, plan, args, kwargs)
-            return plan.run(*args, **kwargs)
+            return run_traced(plan, args, kwargs) if traces.get() else plan.run(*args, **kwargs)
         except KernelUnavailable as error:
             set_aside(plan.kernel, plan.call, error)
-            plans.pop(place, None)
+            tables.plans.pop(place, None)
         except Exception as error:
             error.add_note(f"raised by kernel {plan.kernel.id} in {plan.call}")
             raise
@@ -66,10 +65,20 @@ def entry_point(op: Op) -> Callable[..., Any]:
 
     # Dynamo keeps its compiled versions, and their limit, per code object; profilers show the code's name.
     call.__code__ = call.__code__.replace(co_name=op.name, co_qualname=op.name)
-    call.__name__ = call.__qualname__ = op.name
-    call.op_name = op.name  # type: ignore[attr-defined]
+    update_wrapper(call, op.declaration, updated=())
+    vars(call).update(op_name=op.name, __signature__=_with_options(inspect.signature(op.declaration)))
+    if "::" not in op.name:
+        call.__module__ = "kernel_core.ops"
     compiled = Compiled(op, call)
     return call
+
+
+def _with_options(declared: inspect.Signature) -> inspect.Signature:
+    own = [each for each in declared.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in Options.__annotations__
+    ]
+    return declared.replace(parameters=own + options)
 
 
 def _bound(op: Op, args: Args, kwargs: Kwargs) -> tuple[Arguments, Kwargs]:
@@ -94,40 +103,57 @@ def _detour(op: Op, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Cal
     return None
 
 
-def _plan(op: Op, args: Args, kwargs: Kwargs, plans: dict[Any, Any], key: Hashable | None, place: object) -> Plan:
+def _plan(op: Op, args: Args, kwargs: Kwargs, tables: _cache.Tables, key: Hashable | None, place: object) -> Plan:
     """The plan for a call that missed the cache, to be kept at `place`."""
-    forms, within, sizeless = _cache.tables.forms, scope.current_key(), without_sizes(key)
-    form: Form | None = forms.get(sizeless)
-    if form is not None:
-        prepared, request = form.prepared, form.request(args, kwargs)
-    else:
+    sizeless = without_sizes(key)
+    template: CallTemplate | None = tables.templates.get(sizeless)
+    if template is None:
         arguments, options = _bound(op, args, kwargs)
-        prepared = prepare(op, arguments, options.get("backend"), options.get("device_type"), vouched=key is not None)
-        request = prepared.request
-        if request.reference_only and torch.compiler.is_exporting():
-            return _exported(prepared, args, kwargs)
-        if sizeless is not None and (form := form_of(prepared, args, within)):
-            _cache.store(forms, sizeless, form)
-    choice = select(request)
-    registered = choice.chosen.registered if choice.chosen else None
-    if registered is None:
-        raise no_kernel_error(choice)
-    if choice.fallback:
-        announce(choice.call, choice.fallback)
-    runners = form.runners if form else {}
-    if registered not in runners:
-        runners[registered] = runner(prepared, registered, args, kwargs)
-    plan = Plan(runners[registered], registered.kernel, choice.call, choice.fallback, op, within)
-    # The key holds neither pinning nor torch's default device.
-    if key is not None and prepared.has_tensors and not prepared.joining:
-        _cache.store(plans, place, plan)
+        checked = check_call(op, arguments, options.get("backend"), options.get("device_type"), has_cache_key=bool(key))
+        if checked.request.reference_only and torch.compiler.is_exporting():
+            return _exported(checked, args, kwargs)
+        template = CallTemplate(checked, args, scope.current_key())
+        plan = _selected(template, checked.request.arguments, args, kwargs)
+        if sizeless is not None and suits_a_template(checked):
+            _cache.store(tables.templates, sizeless, template)
+        if key is None or not checked.has_tensors or checked.joining:  # no key holds pinning or the default device
+            return plan
+    elif template.plan is None or tables.set_aside:
+        plan = _selected(template, template.arguments(args, kwargs), args, kwargs)
+    else:
+        run, kernel, earlier, fallback, _, within = template.plan
+        call = Call(op.name, template.arguments(args, kwargs), earlier.device, earlier.needs_grad)
+        plan = Plan(run, kernel, call, fallback, op, within)
+        if fallback:
+            announce(call, fallback)
+    _cache.store(tables.plans, place, plan)
     return plan
 
 
-def _exported(prepared: Prepared, args: Args, kwargs: Kwargs) -> Plan:
+def _selected(template: CallTemplate, arguments: Arguments, args: Args, kwargs: Kwargs) -> Plan:
+    op, _, *rest = template.checked.request
+    request = Request(op, arguments, *rest)  # type: ignore[arg-type]
+    choice = select(request)
+    registered = choice.chosen.registered if choice.chosen else None
+    if registered is None:
+        from .._selection.explanation import no_kernel_error
+
+        raise no_kernel_error(choice)
+    if choice.fallback:
+        announce(choice.call, choice.fallback)
+    is_new = registered not in template.runners
+    if is_new:
+        template.runners[registered] = runner(template.checked, registered, args, kwargs)
+    plan = Plan(template.runners[registered], registered.kernel, choice.call, choice.fallback, op, template.scope)
+    if is_new and holds_for_all_sizes(request, choice):
+        template.plan = plan
+    return plan
+
+
+def _exported(checked: CheckedCall, args: Args, kwargs: Kwargs) -> Plan:
     """An exported program runs without this library, so it gets the reference whatever `backend=` or a scope says."""
-    request = prepared.request
+    request = checked.request
     assert isinstance(request.device, torch.device)
     registered = reference_kernel(request.op)
     call = Call(request.op.name, request.arguments, plain_description(request.device), request.needs_grad)
-    return Plan(runner(prepared, registered, args, kwargs), registered.kernel, call, None, request.op, None)
+    return Plan(runner(checked, registered, args, kwargs), registered.kernel, call, None, request.op, None)

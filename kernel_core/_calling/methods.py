@@ -10,7 +10,7 @@ from .._errors import ArgumentError, did_you_mean, kind_of
 from .._plugins.records import Kernel
 from .._selection.binding import bound
 from .._selection.settings import Kernels, layer_of
-from ..stored import stored
+from ..stored import public, stored
 
 
 class _Loaded(partial[Any]):
@@ -35,6 +35,7 @@ def _loaded(method: Callable[..., Any], kernel_registry: Kernels | None) -> Call
     return loaded
 
 
+@public
 class Module:
     """Loads the methods of any object, each with a kernel registry of its own. The object is never changed."""
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from .._contracts.op import Op
 from .._errors import ArgumentError, bad_argument, did_you_mean, kind_of
+from .._ops.op import Op
 
 _HOSTS = ("cpu", "meta")
 

@@ -1,18 +1,20 @@
 """A choice made ready to run: how the arguments of one call signature reach the kernel."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import increment_version
 
-from .._contracts.op import Arguments
+from .._ops.arguments import Arguments
+from .._ops.op import Op
 from .._plugins.call import Call
 from .._plugins.records import Kernel
 from .._plugins.registration import Registered
 from .._torch import without_autocast
-from .request import Prepared
+from .request import CheckedCall
 
 
 class Plan(NamedTuple):
@@ -23,18 +25,31 @@ class Plan(NamedTuple):
     call: Call
     fallback: str | None
     # The native key holds only the addresses of these two, so the plan keeps them alive.
-    op: object
+    op: Op
     scope: object  # its key
 
 
+traces: ContextVar[tuple[Any, ...]] = ContextVar("kernel_core.traces", default=())  # the open `Trace`s
+
+
+def run_traced(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    watching = [each for each in traces.get() if each._open]
+    for each in watching:
+        each._before(plan, args, kwargs)
+    result = plan.run(*args, **kwargs)
+    for each in watching:
+        each._after(plan, args, kwargs)
+    return result
+
+
 def runner(
-    prepared: Prepared, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
+    checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """A function of the caller's own arguments, good for all calls that differ from this one only in sizes."""
-    op, run = prepared.request.op, _adapted(prepared, registered, args, kwargs)
-    if not op.mutates or prepared.request.reference_only:
+    op, run = checked.request.op, _adapted(checked, registered, args, kwargs)
+    if not op.mutates or checked.request.reference_only:
         return run
-    written = [name for name in op.mutates if prepared.request.arguments[name] is not None]
+    written = [name for name in op.mutates if checked.request.arguments[name] is not None]
     positions = [index for index, parameter in enumerate(op.parameters[: len(args)]) if parameter.name in written]
     keywords = [name for name in written if name in kwargs]
 
@@ -51,11 +66,11 @@ def runner(
 
 
 def _adapted(
-    prepared: Prepared, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
+    checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """The kernel's function itself where the caller's arguments suit it as they are; otherwise an adapter."""
-    op, checked = prepared.request.op, prepared.request.arguments
-    fn = _with_steps(prepared, registered.kernel.fn)
+    op, values = checked.request.op, checked.request.arguments
+    fn = _with_steps(checked, registered.kernel.fn)
     by_position = tuple(p.name for p in op.parameters if not p.keyword_only)[: len(args)]
     given = dict(zip(by_position, args, strict=True)) | kwargs
 
@@ -65,10 +80,10 @@ def _adapted(
         name = parameter.name
         if name in left_out:
             continue
-        if name in given and (parameter.holds_tensors or given[name] is checked[name]):
+        if name in given and (parameter.holds_tensors or given[name] is values[name]):
             passed.add(name)
         elif name in given or name not in registered.defaulted or fn is not registered.kernel.fn:
-            constants[name] = checked[name]  # equal in every call with this signature
+            constants[name] = values[name]  # equal in every call with this signature
 
     if fn is registered.kernel.fn and len(passed) == len(given) and registered.positional[: len(args)] == by_position:
         return partial(fn, **constants) if constants else fn
@@ -86,18 +101,18 @@ def _adapted(
     return adapter
 
 
-def _with_steps(prepared: Prepared, fn: Callable[..., Any]) -> Callable[..., Any]:
+def _with_steps(checked: CheckedCall, fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, with whatever must happen around it on each call; the result takes keywords only."""
-    request = prepared.request
+    request = checked.request
     op, device = request.op, request.device
     assert isinstance(device, torch.device)
     if op.check_data and device.type == "cpu" and not request.reference_only:
         fn = partial(_checking, fn, op.check_data, request.arguments)
-    if prepared.casts or prepared.joining:
-        fn = partial(_converting, fn, prepared.casts, prepared.joining, device)
-    if prepared.autocast_off:
+    if checked.casts or checked.joining:
+        fn = partial(_converting, fn, checked.casts, checked.joining, device)
+    if checked.autocast_off:
         fn = partial(_within, fn, without_autocast)
-    if not prepared.has_tensors:
+    if not checked.has_tensors:
         fn = partial(_within, fn, lambda: device)
     return fn
 

@@ -7,25 +7,27 @@ from typing import Any
 
 import torch
 
-from .._contracts.op import Op
 from .._errors import BackendError, NoKernelError
+from .._ops.op import Op
 from .._plugins.registry import plugins
 from .._selection.choice import select
 from .._selection.devices import assumed_device
 from .._selection.explanation import Explanation, explanation_of
 from .._selection.named import Backends, backend_names, check_backends
-from .._selection.process import all_ops, find_op, shut_out
-from .._selection.ranking import INSTALL_HINT, ranking
+from .._selection.process import all_ops, find_op, install_hint, shut_out
+from .._selection.ranking import ranking
 from .._selection.recomputation import rejoining
 from .._specs import Device
+from ..stored import public
 from .arrays import Converted
 from .dispatch import entry_point
 from .placement import checked_device_type, current_device
-from .request import prepare
+from .request import check_call
 
 OpName = str | Callable[..., Any]
 
 
+@public
 @dataclass(frozen=True)
 class BackendInfo:
     """One installed backend. `reason` is why it is not available; `device_type` is None if it was never loaded."""
@@ -69,8 +71,8 @@ def explain(
     found = find_op(op)
     arguments = Converted(found, found.bind(args, kwargs)).arguments
     assumed = None if assume is None else assumed_device(assume)
-    prepared = prepare(found, arguments, backend, device_type, specs_allowed=True, assumed=assumed)
-    return explanation_of(select(prepared.request, ask_all=True))
+    checked = check_call(found, arguments, backend, device_type, specs_allowed=True, assumed=assumed)
+    return explanation_of(select(checked.request, ask_all=True))
 
 
 def get_kernel(op: OpName, backend: Backends = None, *, device_type: str | None = None) -> Callable[..., Any]:
@@ -78,8 +80,7 @@ def get_kernel(op: OpName, backend: Backends = None, *, device_type: str | None 
     found = find_op(op)
     reasons = _why_no_kernel(found, backend, device_type)
     if reasons is not None:
-        hint = [] if "cpu_ref" in plugins() else [INSTALL_HINT]
-        raise NoKernelError("\n".join([f"no kernel can run {found.name}", *reasons, *hint]))
+        raise NoKernelError("\n".join([f"no kernel can run {found.name}", *reasons]) + install_hint())
     options = {"backend": backend_names(backend, found.name), "device_type": device_type}
     options = {name: value for name, value in options.items() if value is not None}
     return partial(entry_point(found), **options) if options else entry_point(found)
@@ -100,9 +101,9 @@ def _why_no_kernel(op: Op, backend: Backends, device_type: str | None) -> list[s
     reasons = []
     for device in _devices(names, checked_device_type(device_type, op.name)):
         for contender in ranking(op, device, names).contenders:
-            if contender.out is None:
+            if contender.excluded_because is None:
                 return None
-            reasons.append(f"   {contender.id} on {device}: {contender.out}")
+            reasons.append(f"   {contender.id} on {device}: {contender.excluded_because}")
     return reasons
 
 

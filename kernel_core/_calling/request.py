@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
-from .._contracts.op import Arguments, Op
 from .._errors import ArgumentError, bad_argument
+from .._ops.arguments import Arguments
+from .._ops.op import Op
 from .._quantized import QuantizedWeight
 from .._selection.choice import Request
 from .._selection.named import backend_names
@@ -18,7 +19,7 @@ from .placement import checked_device_type, infer_device
 _META = torch.device("meta")
 
 
-class Prepared(NamedTuple):
+class CheckedCall(NamedTuple):
     request: Request
     casts: dict[str, torch.dtype]
     joining: set[str]  # pinned arguments, to be copied to the call's device
@@ -29,10 +30,10 @@ class Prepared(NamedTuple):
 class _Survey:
     """Turns tensors into specs, and notes what selection must know of them."""
 
-    def __init__(self, op: Op, specs_allowed: bool, vouched: bool) -> None:
+    def __init__(self, op: Op, specs_allowed: bool, has_cache_key: bool) -> None:
         self.op = op
         self.specs_allowed = specs_allowed
-        self.vouched = vouched
+        self.has_cache_key = has_cache_key
         self.placed: list[tuple[str, Any]] = []
         self.requires_grad = False
         self.reference_only: str | None = None
@@ -62,7 +63,7 @@ class _Survey:
         return spec
 
     def _pointer(self, name: str, tensor: torch.Tensor) -> int:
-        if self.vouched:
+        if self.has_cache_key:
             return tensor.data_ptr()
         if tensor.layout != torch.strided or tensor.is_nested:
             came = "a nested tensor" if tensor.is_nested else f"a tensor of layout {tensor.layout}"
@@ -77,7 +78,7 @@ class _Survey:
         return 0 if kind else tensor.data_ptr()
 
 
-def prepare(
+def check_call(
     op: Op,
     arguments: Arguments,
     backend: object,
@@ -85,26 +86,26 @@ def prepare(
     *,
     specs_allowed: bool = False,
     assumed: Device | None = None,
-    vouched: bool = False,
-) -> Prepared:
+    has_cache_key: bool = False,
+) -> CheckedCall:
     """Check a call whose arrays are tensors already, and describe it as the kernel would receive it.
 
-    `vouched` says that the call has a cache key, and so has passed the checks of its tensors' memory and torch's state.
+    A call that `has_cache_key` has already passed the checks of its tensors' memory and torch's state.
     """
-    if not vouched and _torch.jit_tracing():
+    if not has_cache_key and _torch.jit_tracing():
         with _torch.jit_trace_paused():
-            prepared = prepare(op, arguments, backend, device_type, specs_allowed=specs_allowed, assumed=assumed)
-        return prepared._replace(request=prepared.request._replace(reference_only="torch.jit.trace is active"))
+            checked = check_call(op, arguments, backend, device_type, specs_allowed=specs_allowed, assumed=assumed)
+        return checked._replace(request=checked.request._replace(reference_only="torch.jit.trace is active"))
 
     named, wanted = backend_names(backend, op.name), checked_device_type(device_type, op.name)
-    survey = _Survey(op, specs_allowed, vouched)
+    survey = _Survey(op, specs_allowed, has_cache_key)
     specs = dict(arguments)
     for parameter in op.parameters:
         if parameter.holds_tensors and specs[parameter.name] is not None:
             specs[parameter.name] = survey.spec(parameter.name, specs[parameter.name])
     for name in op.mutates:
         check_writable(op, name, specs[name])
-    reference_only = None if vouched else survey.reference_only or _torch.interception()
+    reference_only = None if has_cache_key else survey.reference_only or _torch.interception()
 
     if assumed is None:
         device, joining = infer_device(op, survey.placed, wanted)
@@ -126,7 +127,7 @@ def prepare(
 
     needs_grad = survey.requires_grad and torch.is_grad_enabled()
     request = Request(op, op.checked(specs), assumed or device, needs_grad, reference_only, named)
-    return Prepared(request, casts, joining, bool(lower and op.autocast), bool(survey.placed))
+    return CheckedCall(request, casts, joining, bool(lower and op.autocast), bool(survey.placed))
 
 
 def check_writable(op: Op, name: str, spec: Any) -> None:

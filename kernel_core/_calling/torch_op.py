@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._contracts.op import Arguments, Op
-from .._contracts.parameters import Parameter
 from .._errors import KernelCoreError
+from .._ops.arguments import Arguments, tensors
+from .._ops.op import Op
+from .._ops.parameters import Parameter
 from .._quantized import QuantizedWeight
 from .._selection.binding import run_with_tokens
 from .._selection.ranking import reference_kernel
@@ -58,7 +59,7 @@ class TorchOp:
         if not self.op.returns:
             return None
         seen = [tensor.untyped_storage() for tensor in tensors_of(arguments)]
-        expected = self.op.outputs(**arguments) if self.op.outputs else None
+        expected = self.op.outputs(arguments) if self.op.outputs else None
         outputs = []
         for index, output in enumerate([result] if self.op.returns == 1 else result):
             if expected and (output.shape, output.dtype) != expected[index]:
@@ -76,8 +77,7 @@ class TorchOp:
 
     def _differentiate(self, *flat: Any) -> Any:
         """A call that needs a gradient goes the eager way, above autograd, so that nothing opaque can drop it."""
-        arguments = [item for value in flat for item in (value if isinstance(value, list) else [value])]
-        if needs_grad([value for value in arguments if isinstance(value, torch.Tensor)]):
+        if needs_grad(tensors_of(dict(enumerate(flat)))):  # type: ignore[arg-type]
             named, call, _ = self._unflattened(flat)
             return call(**named)
         with _torch.below_autograd():
@@ -86,7 +86,7 @@ class TorchOp:
     def _describe(self, *flat: Any) -> Any:
         arguments, _, device_type = self._unflattened(flat)
         if self.op.outputs:
-            shapes = self.op.outputs(**arguments)
+            shapes = self.op.outputs(arguments)
         else:
             result: Any = reference_kernel(self.op).kernel.fn(**arguments) if self.op.returns else ()
             shapes = [(each.shape, each.dtype) for each in ([result] if self.op.returns == 1 else result)]
@@ -132,15 +132,8 @@ def _kinds(flat: Iterable[Any]) -> Hashable:
 
 
 def tensors_of(arguments: Arguments) -> list[torch.Tensor]:
-    tensors = []
-    for value in arguments.values():
-        if isinstance(value, QuantizedWeight):
-            tensors += [value.codes, value.scales]
-        else:
-            items = value if isinstance(value, (list, tuple)) else [value]
-            tensors += [item for item in items if isinstance(item, torch.Tensor)]
-    return tensors
+    return [each for _, each in tensors(arguments, packed=True)]
 
 
-def needs_grad(tensors: list[torch.Tensor]) -> bool:
-    return _torch.forward_ad_active() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+def needs_grad(given: list[torch.Tensor]) -> bool:
+    return _torch.forward_ad_active() or (torch.is_grad_enabled() and any(each.requires_grad for each in given))

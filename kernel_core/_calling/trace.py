@@ -2,18 +2,26 @@
 
 import os
 import threading
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .. import _cache
+import torch
+
+from .. import _cache, _torch
 from .._files import checked_path
-from .plan import Plan
-from .sightings import Sightings, is_pinnable
+from .._ops.arguments import tensors
+from .._plugins.call import Call
+from .._plugins.records import SCOPE, canonical
+from .._profiles.recording import ProfileRecorder
+from .._selection import scope
+from .._selection.pinned import PinnedRanking
+from .._selection.process import references
+from .._selection.ranking import ranking
+from ..stored import public
+from .plan import Plan, traces
 
-active: ContextVar[tuple["Trace", ...]] = ContextVar("kernel_core.traces", default=())
 
-
+@public
 @dataclass(frozen=True)
 class TraceRecord:
     """How often one kernel served one op. `fallback` is the reason, if those calls were fallbacks."""
@@ -25,25 +33,26 @@ class TraceRecord:
     fallback: str | None
 
 
+@public
 class Trace:
     """Counts the calls made in its block, by this thread and by tasks started there."""
 
     def __init__(self) -> None:
         self._calls: dict[tuple[str, str, str, str | None], int] = {}
-        self._sightings = Sightings()
-        self._plans: dict[int, Plan] = {}  # those already sighted, held so that their ids stay their own
+        self._recorder = ProfileRecorder()
+        self._plans: dict[int, Plan] = {}  # those already recorded, held so that their ids stay their own
         self._open = False
         self._lock = threading.Lock()  # asyncio.to_thread carries a trace into other threads
 
     def __enter__(self) -> Self:
         self._open = True
-        if self not in active.get():
-            active.set((*active.get(), self))
+        if self not in traces.get():
+            traces.set((*traces.get(), self))
         return self
 
     def __exit__(self, *error: object) -> None:
         self._open = False  # for tasks that outlive the block
-        active.set(tuple(each for each in active.get() if each is not self))
+        traces.set(tuple(each for each in traces.get() if each is not self))
 
     @property
     def records(self) -> list[TraceRecord]:
@@ -53,7 +62,7 @@ class Trace:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a profile that pins the kernels that ran, for `use(profile=path)`."""
         with self._lock:
-            self._sightings.save(checked_path(path, "path", "Trace.save"))
+            self._recorder.save(checked_path(path, "path", "Trace.save"), [each.name for each in references()])
 
     def _before(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a subclass that needs the arguments before the kernel writes to them."""
@@ -65,17 +74,21 @@ class Trace:
             if id(plan) not in self._plans:
                 _cache.store(self._plans, id(plan), plan)
                 if is_pinnable(plan, args, kwargs):
-                    self._sightings.add(plan)
+                    self._record(plan)
+
+    def _record(self, plan: Plan) -> None:
+        ranked = ranking(plan.op, device_of(plan.call), None)
+        order = [canonical(each.id) for each in ranked.for_call(plan.call, None).contenders]
+        profile = ranked.lookup.profile if isinstance(ranked, PinnedRanking) else None
+        depth = len(scope.layers_of(scope.current.get()))
+        self._recorder.add(plan.op, plan.call, canonical(plan.kernel.id), order, depth, profile)
 
     def __str__(self) -> str:
-        rows = [(each.op, f"{each.backend}/{each.name}", str(each.calls), each.fallback) for each in self.records]
-        if not rows:
-            return "no op was called"
-        rows.insert(0, ("op", "kernel", "calls", "fallback" if any(row[3] for row in rows) else None))
-        op, kernel, calls = (max(len(row[column] or "") for row in rows) for column in range(3))
-        return "\n".join(
-            f"{row[0]:{op}}  {row[1]:{kernel}}  {row[2]:>{calls}}  {row[3] or ''}".rstrip() for row in rows
-        )
+        from .._tables import as_text
+
+        rows = [(each.op, f"{each.backend}/{each.name}", str(each.calls), each.fallback or "") for each in self.records]
+        header = ("op", "kernel", "calls", "fallback" * any(row[3] for row in rows))
+        return as_text(header, rows, right=[2]) if rows else "no op was called"
 
 
 def trace() -> Trace:
@@ -83,12 +96,16 @@ def trace() -> Trace:
     return Trace()
 
 
-def run_traced(traces: tuple[Trace, ...], plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for each in traces:
-        if each._open:
-            each._before(plan, args, kwargs)
-    result = plan.run(*args, **kwargs)
-    for each in traces:
-        if each._open:
-            each._after(plan, args, kwargs)
-    return result
+def is_pinnable(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A scoped kernel belongs to the program, and there is no choice where only the reference can serve."""
+    if plan.kernel.backend == SCOPE or plan.call.device.type == "meta" or _torch.interception():
+        return False
+    if plan.op.autocast is None and _torch.any_autocast():
+        return False
+    given = {**{str(index): value for index, value in enumerate(args)}, **kwargs}
+    return not any(_torch.not_plain_memory(each) for _, each in tensors(given, packed=True))
+
+
+def device_of(call: Call) -> torch.device:
+    device = call.device
+    return torch.device(device.type) if device.index is None else torch.device(device.type, device.index)

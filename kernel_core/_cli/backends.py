@@ -14,6 +14,7 @@ from rich.text import Text
 
 from .._calling.queries import BackendInfo, backends
 from .._selection.devices import cpu
+from .._tables import Cell
 from .._version import __version__
 from . import terminal
 
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _row(backend: BackendInfo) -> list[terminal.Cell]:
+def _row(backend: BackendInfo) -> list[Cell]:
     state = ", ".join(backend.ops) if backend.available else Text(f"unavailable: {backend.reason}", "yellow")
     return [backend.name, backend.version or "-", backend.device_type or "-", state or "none"]
 

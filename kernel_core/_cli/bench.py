@@ -5,19 +5,25 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
 from rich.text import Text
 
-from .._contracts.op import Arguments, Op
+from .._calling.queries import explain
 from .._errors import ArgumentError
+from .._measure.contest import Contest
+from .._measure.oracle import truth_of
+from .._measure.timing import duration
+from .._ops.arguments import Arguments, tensors
+from .._ops.op import Op
 from .._selection.process import all_ops, find_op
+from .._selection.ranking import reference_kernel
+from .._tables import Cell
 from . import terminal, workloads
 from .backends import describe_accelerator, describe_cpu
-from .contest import Contest, Entry, hold_contest
 from .notation import add_call_arguments, parse_call, types_a_tensor
 
 HELP = "verify and time each kernel that accepts a call, beside the reference"
@@ -25,6 +31,7 @@ HELP = "verify and time each kernel that accepts a call, beside the reference"
 _Workload = tuple[Op, str | None, Callable[[], Arguments]]  # the op, where the call is from, and its data's maker
 _FIGURES_WIDTH = 30  # columns for the time, GB/s and speed-up, with the gaps around them
 _BAR_WIDTH = 24
+_TURN_SECONDS = 0.01
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,25 +51,25 @@ def _count(most: int) -> Callable[[str], int]:
 
 
 def run(options: argparse.Namespace) -> int:
-    contests = []
+    results: list[dict[str, Any]] = []
     with redirect_stdout(sys.stderr), _threads(options.threads):  # whatever a plugin prints is no part of the result
         cpu, planned = describe_cpu(), list(_workloads(options))
         with terminal.progress("", len(planned) * options.rounds) as advance:
             for op, source, make in planned:
                 advance(op.name, steps=0)
-                contests.append((source, hold_contest(op, make, options.backend, options.rounds, advance)))
-    devices = {contest.device for _, contest in contests if contest.device.type != "cpu"}
-    accelerators = [describe_accelerator(device) for device in sorted(devices, key=str)]
+                results.append({"source": source} | _contest(op, make(), options, advance))
+    devices = sorted({each["device"] for each in results} - {"cpu"})
+    accelerators = [describe_accelerator(torch.device(device)) for device in devices]
     if options.json:
         machine = {"cpu": cpu, "accelerators": accelerators, "torch": str(torch.__version__)}
-        terminal.print_json({**machine, "results": [_as_dict(*each) for each in contests]})
+        terminal.print_json({**machine, "results": results})
     else:
-        for source, contest in contests:
-            _print(source, contest)
+        for result in results:
+            _print(result)
         hardware = [*(" ".join(each.values()) for each in accelerators), "{name}, {threads} threads".format(**cpu)]
         terminal.print_prose(Text(f"Median of {options.rounds} rounds on {', '.join(hardware)}.", "dim"))
         terminal.print_prose(Text("-> marks the kernel that dispatch picks. A longer bar is faster.", "dim"))
-    return int(any(entry.status == "failed" for _, contest in contests for entry in contest.entries))
+    return int(any(kernel["status"] == "failed" for each in results for kernel in each["kernels"]))
 
 
 @contextmanager
@@ -101,43 +108,60 @@ def _workloads(options: argparse.Namespace) -> Iterator[_Workload]:
             yield op, source, partial(workloads.random_arguments, op, specs)
 
 
-def _figures(contest: Contest, entry: Entry) -> dict[str, float | None]:
-    seconds = entry.seconds
-    reference = next(each.seconds for each in contest.entries if each.reference)
-    return {
-        "seconds": seconds,
-        "gb_per_second": seconds and contest.bytes / seconds / 1e9,
-        "speedup": seconds and reference and reference / seconds,
-    }
+def _contest(
+    op: Op, arguments: Arguments, options: argparse.Namespace, advance: Callable[[], object]
+) -> dict[str, Any]:
+    """One call's entry in the JSON. The reference takes part whatever `--backend` says."""
+    reference, why = reference_kernel(op).kernel.id, explain(op.name, backend=options.backend, **arguments)
+    # A whole backend that is out is news only if it was asked for.
+    reasons = {each.id: each.reason for each in why.candidates if each.name or options.backend}
+    reasons[reference] = None  # it is asked for by name, which strict mode allows
+    truth = truth_of(op, arguments)
+    device = next((each.device for _, each in tensors(arguments, packed=True) if not each.is_cpu), torch.device("cpu"))
+    contest = Contest(op, [kernel for kernel, reason in reasons.items() if not reason], device, backward=False)
+    for kernel in list(contest.right):
+        if objection := contest.objection_to(kernel, truth):
+            contest.remove(kernel, objection)
+    chosen = explain(op.name, **arguments).chosen  # only now, since a kernel may have turned out to be unavailable
+    contest.time(arguments, options.rounds, 0, _TURN_SECONDS, advance)
+
+    # The least that a kernel must move: each input and each output once.
+    results = truth.outputs[: op.returns]
+    moved = workloads.bytes_in(arguments) + sum(each.values.numel() * each.dtype.itemsize for each in results)
+    seconds = {kernel: median(times) for kernel, times in contest.times.items()}
+    kernels = [
+        {
+            "kernel": kernel,
+            "status": "timed" if kernel in seconds else "failed" if kernel in contest.faults else "declined",
+            "reason": reason or (contest.faults | contest.declined).get(kernel),
+            "chosen": chosen is not None and kernel == chosen.id,
+            "reference": kernel == reference,
+            "rounds": contest.times.get(kernel, []),
+            "seconds": (own := seconds.get(kernel)),
+            "gb_per_second": own and moved / own / 1e9,
+            "speedup": own and seconds.get(reference) and seconds[reference] / own,
+        }
+        for kernel, reason in reasons.items()
+    ]
+    return {"op": op.name, "call": str(why.call), "device": str(device), "bytes": moved, "kernels": kernels}
 
 
-def _as_dict(source: str | None, contest: Contest) -> dict[str, Any]:
-    kernels = [asdict(each) | _figures(contest, each) for each in contest.entries]
-    return {"op": contest.op, "call": contest.call, "source": source, "bytes": contest.bytes, "kernels": kernels}
-
-
-def _print(source: str | None, contest: Contest) -> None:
-    terminal.print_prose(Text.assemble((contest.call, "bold"), f", from {source}" if source else ""))
-    entries = sorted(contest.entries, key=lambda each: (each.seconds is None, each.seconds or 0))
-    names = max(len(each.kernel) for each in entries) + len("-> ")
+def _print(result: dict[str, Any]) -> None:
+    terminal.print_prose(Text.assemble((result["call"], "bold"), f", from {result['source']}" * bool(result["source"])))
+    entries = sorted(result["kernels"], key=lambda each: (each["seconds"] is None, each["seconds"] or 0))
+    names = max(len(each["kernel"]) for each in entries) + len("-> ")
     columns = max(4, min(_BAR_WIDTH, (terminal.width() or 80) - names - _FIGURES_WIDTH))
-    rows: list[list[terminal.Cell]] = []
-    for entry in entries:
-        name = Text(f"-> {entry.kernel}", "bold") if entry.chosen else Text(f"   {entry.kernel}")
-        if entry.seconds is None:
-            failed = entry.status == "failed"
-            rows.append([name, Text(f"FAILED: {entry.reason}", "red") if failed else Text(str(entry.reason), "dim")])
+    rows: list[list[Cell]] = []
+    for each in entries:
+        name = Text(f"-> {each['kernel']}", "bold") if each["chosen"] else Text(f"   {each['kernel']}")
+        if each["seconds"] is None:
+            failed = each["status"] == "failed"
+            rows.append([name, "", "", "", Text("FAILED: " * failed + each["reason"], "red" if failed else "dim")])
             continue
-        figures = _figures(contest, entry)
-        speedup = f"{figures['speedup']:.2f}x" if figures["speedup"] else "-"
-        bar = terminal.bar(min(each.seconds for each in entries if each.seconds) / entry.seconds, columns)
-        rate = f"{figures['gb_per_second']:.1f}"
-        rows.append([name, _duration(entry.seconds), rate, speedup, Text(bar, "blue" if entry.reference else "green")])
+        bar = Text(
+            terminal.bar(entries[0]["seconds"] / each["seconds"], columns), "blue" if each["reference"] else "green"
+        )
+        speedup = f"{each['speedup']:.2f}x" if each["speedup"] else "-"
+        rows.append([name, duration(each["seconds"]), f"{each['gb_per_second']:.1f}", speedup, bar])
     terminal.print_table(["   kernel", "time", "GB/s", "speedup", ""], rows, right=(1, 2, 3))
     terminal.print_text()
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"

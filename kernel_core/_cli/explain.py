@@ -7,12 +7,10 @@ from contextlib import redirect_stdout
 from rich.text import Text
 
 from .._calling.queries import explain
-from .._contracts.parameters import REQUIRED
 from .._errors import ArgumentError
-from .._plugins.registry import plugins
-from .._selection.explanation import Candidate, Explanation, verdict_on_chosen
-from .._selection.process import find_op
-from .._selection.ranking import INSTALL_HINT
+from .._ops.parameters import REQUIRED
+from .._selection.explanation import Candidate, Explanation, rows_of
+from .._selection.process import find_op, install_hint
 from . import terminal
 from .notation import add_call_arguments, parse_call
 from .workloads import MODEL_CALLS
@@ -40,20 +38,16 @@ def run(options: argparse.Namespace) -> int:
         terminal.print_json(why.to_dict())
     else:
         terminal.print_prose(Text(str(why.call), "bold"))
-        terminal.print_table(None, [_row(why, each) for each in why.candidates])
+        terminal.print_table(None, [_styled(why, *row) for row in rows_of(why)])
         if why.misfit:
             terminal.print_prose(Text(why.misfit, "yellow"), indent=3)
         if why.chosen is None:
-            hint = "" if "cpu_ref" in plugins() else f" {INSTALL_HINT}"
-            terminal.print_prose(Text(f"No kernel accepts this call.{hint}", "red"))
+            terminal.print_prose(Text(f"No kernel accepts this call.{install_hint()}", "red"))
     return 0 if why.chosen else 1
 
 
-def _row(why: Explanation, candidate: Candidate) -> list[terminal.Cell]:
-    if candidate.reason:
-        return [f"   {candidate.id}", Text(candidate.reason, "dim")]
-    note = f" ({candidate.note})" if candidate.note else ""
+def _styled(why: Explanation, name: str, verdict: str, candidate: Candidate) -> list[Text]:
     if candidate is not why.chosen:
-        return [f"   {candidate.id}", f"accepts, but ranks lower{note}"]
-    verdict, style = verdict_on_chosen(why), "yellow" if why.fallback else "green"
-    return [Text(f"-> {candidate.id}", f"bold {style}"), Text(verdict + note, style)]
+        return [Text(name), Text(verdict, "dim" if candidate.reason else "")]
+    style = "yellow" if why.fallback else "green"
+    return [Text(name, f"bold {style}"), Text(verdict, style)]

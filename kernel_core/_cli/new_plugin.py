@@ -5,7 +5,7 @@ import json
 import shlex
 from pathlib import Path
 
-from .._scaffold.project import create
+from .scaffold.project import create
 
 HELP = "create a plugin project with one kernel, its tests and a README"
 

@@ -3,14 +3,15 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from .._contracts.op import Arguments, Op
-from .._contracts.parameters import Parameter
 from .._errors import ArgumentError, bad_argument, did_you_mean
+from .._ops.arguments import Arguments, items, map_items
+from .._ops.op import Op
+from .._ops.parameters import Parameter
 from .._specs import QuantizedSpec, TensorSpec, contiguous_strides, dtype_name
 
 SYNTAX = """\
@@ -100,13 +101,12 @@ def parse_call(
         values = {each.name: _value(each, texts[each.name]) for each in op.parameters if each.name in texts}
     except ArgumentError as error:
         raise ArgumentError(f"{op.name}: {error}") from None
-    items = [item for value in values.values() for item in (value if isinstance(value, list) else [value])]
-    given = [item.options for item in items if isinstance(item, _Typed)]
+    given = [item.options for _, item in items(values) if isinstance(item, _Typed)]
     dtypes = [each["dtype"] for each in given if "dtype" in each and each["dtype"].is_floating_point]
     devices = [each["device"] for each in given if "device" in each]
     floating = dtype or next(iter(dtypes), torch.float32)
     place = device or next(iter(devices), torch.device("cpu"))
-    return {name: _spec(op, value, floating, place) for name, value in values.items()}
+    return map_items(values, lambda _, value: _spec(op, value, floating, place))
 
 
 def _bound(op: Op, words: Sequence[str]) -> dict[str, str]:
@@ -129,8 +129,8 @@ def _value(parameter: Parameter, text: str) -> Any:
     if text.lower() == "none" and (parameter.nullable or parameter.kind != "str"):
         return None
     if parameter.many:
-        items = text.split("+") if parameter.holds_tensors else text.strip("[]()").split(",")
-        return [_item(parameter, item.strip()) for item in items if item.strip()]
+        parts = text.split("+") if parameter.holds_tensors else text.strip("[]()").split(",")
+        return [_item(parameter, part.strip()) for part in parts if part.strip()]
     return _item(parameter, text)
 
 
@@ -167,7 +167,7 @@ def _tensor(parameter: Parameter, text: str) -> _Typed:
     # A colon before a digit belongs to a device, as in cuda:1.
     first, *words = re.split(r":(?![0-9])", text)
     if parameter.or_quantized and any(word.lower() in _BITS or word.lower().startswith("group") for word in words):
-        parameter = replace(parameter, kind="quantized")
+        parameter = parameter._replace(kind="quantized")
     typed = _Typed(parameter, _sizes(parameter, first, "a shape such as 512x4096 or 512x4096:bf16"))
     for word in words:
         name, value = _option(typed, word)
@@ -209,8 +209,6 @@ def _option(typed: _Typed, word: str) -> tuple[str, Any]:
 
 
 def _spec(op: Op, value: Any, floating: torch.dtype, device: torch.device) -> Any:
-    if isinstance(value, list):
-        return [_spec(op, item, floating, device) for item in value]
     if not isinstance(value, _Typed):
         return value
     parameter = value.parameter

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from rich.text import Text
 
-from .. import ops as built_in
 from .._calling.queries import BackendInfo, backends
-from .._contracts.op import Op
-from .._contracts.parameters import REQUIRED
+from .._ops.op import Op
+from .._ops.parameters import REQUIRED
 from .._plugins.records import Kernel, canonical
 from .._plugins.registry import plugins
 from .._selection.process import all_ops, find_op
@@ -54,7 +53,7 @@ def _describe(op: Op, found: list[BackendInfo]) -> dict[str, Any]:
     return {
         "name": op.name,
         "signature": _signature(op),
-        "meaning": inspect.getdoc(op.body or getattr(built_in, op.name)) or "",
+        "meaning": inspect.getdoc(op.declaration) or "",
         "mutates": list(op.mutates),
         "kernels": [
             {"backend": each.backend, "name": each.name, "limits": _limits(each), "note": each.note} for each in kernels

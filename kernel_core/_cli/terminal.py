@@ -11,20 +11,17 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
 from typing import Any, TextIO
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 from rich.text import Text
 
-Cell = str | Text
+from .._tables import ENDLESS, Cell, table
 
-_GAP = 2
-_NARROWEST = 20  # columns of prose; with fewer, the terminal's own wrapping reads better
-# What stands between two spaces, a shape such as [512, 4096] being part of one word.
-_WORD = re.compile(r"(?:^|(?<= ))(?:\[[0-9, ]*\]|[^ ])*")
+_HIDDEN_SPACE = "\ue000"  # for private use
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -43,10 +40,6 @@ def _console(stream: TextIO) -> Console:
     return _Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def _text(cell: Cell) -> Text:
-    return Text(cell) if isinstance(cell, str) else cell.copy()
-
-
 def width() -> int | None:
     """The terminal's columns; None if stdout is a pipe or a file."""
     return _console(sys.stdout).width if sys.stdout.isatty() else None
@@ -59,8 +52,7 @@ def print_text(text: Cell = "", style: str | None = None) -> None:
 
 def print_prose(text: Cell, indent: int = 0) -> None:
     """One paragraph, wrapped between words in a terminal."""
-    for line in _wrapped(_text(text), indent):
-        print_text(Text(" " * indent) + line)
+    _print_wrapped(Padding.indent(_with_whole_shapes(text), indent))
 
 
 def print_problem(kind: str, message: str) -> None:
@@ -70,43 +62,22 @@ def print_problem(kind: str, message: str) -> None:
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[int] = ()) -> None:
-    """Aligned columns; those numbered in `right` align to the right. Only a row's last cell wraps, so put prose there.
-
-    The last cell of a row that is shorter than the others spans the columns that remain.
-    """
-    lines = [[Text(name, "bold") for name in header]] if header else []
-    lines += [[_text(cell) for cell in row] for row in rows]
-    count = max(map(len, lines), default=0)
-    sized = [line if len(line) == count else line[:-1] for line in lines]
-    widths = [max(column) for column in zip_longest(*([cell.cell_len for cell in row] for row in sized), fillvalue=0)]
-    for line in lines:
-        start = Text()
-        for index, cell in enumerate(line[:-1]):
-            padding = " " * (widths[index] - cell.cell_len)
-            start += Text.assemble(*((padding, cell) if index in right else (cell, padding)), " " * _GAP)
-        if len(line) == count and count - 1 in right:
-            line[-1].pad_left(widths[-1] - line[-1].cell_len)
-        for index, part in enumerate(_wrapped(line[-1], start.cell_len)):
-            whole = (Text(" " * start.cell_len) if index else start) + part
-            whole.rstrip()
-            print_text(whole)
+    _print_wrapped(table(header, [[*map(_with_whole_shapes, row)] for row in rows], right))
 
 
-def _wrapped(text: Text, indent: int) -> list[Text]:
-    """Breaks only at spaces: a name that is too long overflows whole."""
-    columns = width()
-    if columns is None or columns - indent < _NARROWEST:
-        return list(text.split(allow_blank=True))
-    lines: list[Text] = []
-    for paragraph in text.split(allow_blank=True):
-        first, *words = (paragraph[slice(*word.span())] for word in _WORD.finditer(paragraph.plain))
-        lines.append(first)
-        for word in words:
-            if indent + lines[-1].cell_len + 1 + word.cell_len > columns:
-                lines.append(word)
-            else:
-                lines[-1] = Text.assemble(lines[-1], " ", word)
-    return lines
+def _with_whole_shapes(cell: Cell) -> Text:
+    """Rich breaks a line at any kind of space, so those in a shape such as [512, 4096] are hidden from it."""
+    text = Text.assemble(cell)
+    text.plain = re.sub(r"\[[0-9, ]*\]", lambda shape: shape[0].replace(" ", _HIDDEN_SPACE), text.plain)
+    return text
+
+
+def _print_wrapped(content: RenderableType) -> None:
+    console = _console(sys.stdout)
+    for line in console.render_lines(content, console.options.update(width=width() or ENDLESS), pad=False):
+        text = Text.assemble(*[(part.text.replace(_HIDDEN_SPACE, " "), part.style or "") for part in line])
+        text.rstrip()
+        print_text(text)
 
 
 def bar(fraction: float, columns: int) -> str:

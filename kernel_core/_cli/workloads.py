@@ -1,18 +1,18 @@
 """What `bench` runs: calls from real models, and valid random data for a typed call."""
 
 import os
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import torch
 
-from .._contracts.inputs import Inputs
-from .._contracts.op import Arguments, Op
 from .._errors import ArgumentError, BackendError
+from .._ops.arguments import Arguments, items, map_items, tensors
+from .._ops.op import Op
+from .._ops.samples import Inputs
 from .._quantized import QuantizedWeight, quantize
 from .._specs import MAX_ALIGNMENT, QuantizedSpec, TensorSpec, dtype_name
-from ..testing._tensors import span, tensors
+from .._torch import span
 
 # By op, then by where the shapes come from. Prefill is 512 tokens, or fewer where float64 would be slow to verify.
 MODEL_CALLS = {
@@ -50,13 +50,6 @@ def bytes_in(arguments: Arguments) -> int:
     return sum(min(each.numel(), span(each.shape, each.stride())) * each.itemsize for _, each in given)
 
 
-def _mapped(arguments: Arguments, change: Callable[[str, Any], Any]) -> Arguments:
-    return {
-        name: [change(name, item) for item in value] if isinstance(value, (list, tuple)) else change(name, value)
-        for name, value in arguments.items()
-    }
-
-
 def check_present(device: torch.device) -> None:
     kind = torch.accelerator.current_accelerator()
     here = [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
@@ -70,14 +63,13 @@ def check_present(device: torch.device) -> None:
 def check_feasible(op: Op, specs: Arguments) -> None:
     """Refuse a call that breaks the contract, or whose data cannot be made here, before anything is allocated."""
     checked = op.checked(op.bind((), specs))
-    elements = sum(prod(shape) for shape, _ in op.outputs(**checked)) if op.outputs else 0
-    for value in checked.values():
-        for spec in value if isinstance(value, tuple) else [value]:
-            if isinstance(spec, (TensorSpec, QuantizedSpec)):
-                check_present(spec.device)
-                elements += max(prod(spec.shape), span(spec.shape, spec.strides) if hasattr(spec, "strides") else 0)
-            if getattr(spec, "pinned", False) and not torch.accelerator.is_available():
-                raise BackendError("cannot pin memory: there is no accelerator here")
+    elements = sum(prod(shape) for shape, _ in op.outputs(checked)) if op.outputs else 0
+    for _, spec in items(checked):
+        if isinstance(spec, (TensorSpec, QuantizedSpec)):
+            check_present(spec.device)
+            elements += max(prod(spec.shape), span(spec.shape, spec.strides) if hasattr(spec, "strides") else 0)
+        if getattr(spec, "pinned", False) and not torch.accelerator.is_available():
+            raise BackendError("cannot pin memory: there is no accelerator here")
     if op.name == "attention":  # its reference holds every score
         elements += prod(checked["q"].shape[:3]) * checked["k"].shape[2]
     needed = elements * _BYTES_PER_ELEMENT
@@ -103,7 +95,7 @@ def random_arguments(op: Op, specs: Arguments) -> Arguments:
         flat = flat.pin_memory() if spec.pinned else flat
         return flat.as_strided(spec.shape, spec.strides, offset).detach().requires_grad_(spec.requires_grad)
 
-    return _mapped(specs, made)
+    return map_items(specs, made)
 
 
 def _values(t: Inputs, op: Op, specs: Arguments, name: str, count: int, spec: TensorSpec) -> torch.Tensor:
@@ -136,4 +128,4 @@ def sample_arguments(op: Op, name: str, dtype: torch.dtype, device: torch.device
     def moved(_: str, value: Any) -> Any:
         return value.to(device) if isinstance(value, (torch.Tensor, QuantizedWeight)) else value
 
-    return _mapped(op.samples[name](Inputs(dtype)), moved)
+    return map_items(op.samples[name](Inputs(dtype)), moved)

@@ -1,1 +1,1 @@
-"""What a quantized layer holds in place of its float weight, and how that is saved and loaded."""
+"""Layers as `kernelize` leaves them: replaced methods, quantized weights, and their state dicts."""

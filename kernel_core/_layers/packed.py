@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._quantized import QuantizedWeight
-from .._torch import refuse_sharing, tree_map_only, without_function_subclasses, wrapper_tensor, written_by
+from .._torch import refuse_sharing, span, tree_map_only, without_function_subclasses, wrapper_tensor, written_by
 from ..stored import stored
 from .arithmetic import look_up, project
 from .callers import caller
 from .values import Matrix, Values, warn_of_floats
 
 aten = torch.ops.aten
+BITS = {"int8": 8, "int4": 4}
 _NO_MEMORY = "a quantized weight has no float memory to read or share. Use its .clone(), or its model's state_dict()."
 
 
@@ -271,8 +272,7 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _skeleton(size: Any, stride: Any, offset: int, dtype: torch.dtype) -> Tensor:
-    span = offset + 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-    return torch.empty(max(span, 0), dtype=dtype, device="meta").as_strided(size, stride, offset)
+    return torch.empty(offset + span(size, stride), dtype=dtype, device="meta").as_strided(size, stride, offset)
 
 
 def _embedding(weight: Tensor, ids: Tensor, *options: object) -> Tensor | None:

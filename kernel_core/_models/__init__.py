@@ -1,6 +1,6 @@
 """Changing an existing model to call ops. `kernel_core` imports this on first use."""
 
-from .changes import kernelize, restore
+from .kernelizing import kernelize, restore
 from .reports import report
 
 __all__ = ["kernelize", "report", "restore"]

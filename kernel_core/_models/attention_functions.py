@@ -18,11 +18,11 @@ from transformers.utils.output_capturing import _active_collector
 
 from .. import ops
 from .._errors import ArgumentError
+from .._layers.replacement import Mismatch
 from .._torch import ORDINARY_TYPES, hook_tables
 from ..stored import stored
-from .attention import Overrides, attend
 from .probes import agree, noise, stand_in
-from .replacement import Mismatch
+from .sdpa import Overrides, attend
 
 _EAGER_OPTIONS = frozenset({"scaling", "dropout", "softcap", "position_bias"})
 _SDPA_PARAMETERS = ("dropout", "scaling", "is_causal", "position_bias", "kwargs")

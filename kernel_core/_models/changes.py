@@ -1,69 +1,37 @@
-"""`kernelize` and `restore`."""
+"""Changing a model, and changing it back: all of it, or nothing."""
 
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from .._errors import ArgumentError, bad_argument, did_you_mean, kind_of, warn_caller
-from .._layers.packed import codes_of
-from .._selection.settings import Kernels, Use, layer_of
+from .._errors import ArgumentError, bad_argument, did_you_mean, kind_of
+from .._layers.packed import BITS, codes_of
+from .._layers.replacement import RECORD, Record, Replacement, install, is_patched, replacements_on
+from .._selection.settings import Use
 from .._torch import module_tables, state_hook_tables
+from .._transformers.conventions import declare
+from .._transformers.recognition import holds_pretrained, transformers_problem
 from . import quantizing
-from .conventions import declare
-from .pretrained import holds_pretrained, transformers_problem
 from .probes import isolated
-from .replacement import Replacement, install, is_patched, replacements_on
-from .reports import RECORD, Record, checked_model
-from .survey import survey
+from .survey import Survey, survey
 
 _M = TypeVar("_M", bound=nn.Module)
 Skip = str | type[nn.Module] | nn.Module
 
 
-def kernelize(
-    model: _M,
-    *,
-    quantize: Literal["int8", "int4"] | None = None,
-    skip: Skip | Iterable[Skip] = (),
-    kernel_registry: Kernels = (),
-) -> _M:
-    """Change this one model, in place, to call ops, and return it. `report` tells what was done.
-
-    `quantize` rounds the weights of linear layers and frees the float ones, for good. `skip` spares modules, with all
-    that is inside them: give names ("lm_head", "layers.0", "*.down_proj"), classes or the modules themselves.
-    `kernel_registry` ranks ahead of every other kernel while this model runs.
-
-    A second call looks the model over again, and keeps the earlier `skip` and `kernel_registry` unless it has its own.
-    """
-    checked_model(model, "kernelize")
-    inner = getattr(model, "_orig_mod", None)  # torch.compile's wrapper
-    if isinstance(inner, nn.Module):
-        kernelize(inner, quantize=quantize, skip=skip, kernel_registry=kernel_registry)
-        return model
-    if quantize is not None and (not isinstance(quantize, str) or quantize not in quantizing.BITS):
-        raise bad_argument("quantize", kind_of(quantize), "'int8', 'int4' or None", of="kernelize")
+def change(model: _M, quantize: str | None, skip: Skip | Iterable[Skip], registry: Use | None) -> _M:
     earlier: Record = vars(model).get(RECORD, Record())
-    if quantize and earlier.quantize not in (None, quantize) and any(map(_is_quantized, model.modules())):
-        raise ArgumentError(
-            f"kernelize: the model is already quantized to {earlier.quantize}, so it cannot become {quantize}. "
-            "Load the float model again."
-        )
-    if holds_pretrained(model) and (problem := transformers_problem()):
-        if quantize:
-            raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
-        warn_caller(f"kernelize can replace only some of this model, which will be slower: {problem}", UserWarning)
-    layer = layer_of("kernelize", kernels=kernel_registry)
-    registry = Use(layer) if layer.kernels else earlier.registry
+    registry = registry or earlier.registry
     paths = dict(model.named_modules(remove_duplicate=False))
     spared = named_by(skip, paths) or [name for name in earlier.skipped if name in paths]
-    skipped = {each for name in spared for each in paths[name].modules() if not _is_quantized(each)}
+    skipped = {each for name in spared for each in paths[name].modules() if not is_quantized(each)}
 
-    seen = isolated(lambda: survey(model, skipped))
-    chosen, kept = quantizing.targets(model, quantizing.BITS[quantize], seen.found, skipped) if quantize else ([], {})
+    seen = isolated(lambda: _survey_with_routes(model, skipped))
+    chosen, kept = quantizing.targets(model, BITS[quantize], seen.found, skipped) if quantize else ([], {})
     packed = quantizing.prepared(chosen, quantize) if quantize else []
 
     replacements = [each for each in (*seen.found.values(), *seen.routes) if each.module not in skipped]
@@ -85,12 +53,10 @@ def kernelize(
     return model
 
 
-def restore(model: _M) -> _M:
-    """Undo `kernelize`, and return the model. Quantized layers stay quantized."""
-    checked_model(model, "restore")
+def undo(model: _M) -> _M:
     records = {module: vars(module)[RECORD] for module in model.modules() if RECORD in vars(module)}
     quantized = [
-        copy.copy(each) for module in filter(_is_quantized, model.modules()) for each in replacements_on(module)
+        copy.copy(each) for module in filter(is_quantized, model.modules()) for each in replacements_on(module)
     ]
     for replacement in quantized:
         replacement.carry(None)
@@ -98,6 +64,18 @@ def restore(model: _M) -> _M:
         kept = {module: Record(quantize=each.quantize) for module, each in records.items() if each.quantize}
         _install(model, quantized, kept)
     return model
+
+
+def _survey_with_routes(model: nn.Module, skipped: set[nn.Module]) -> Survey:
+    seen = survey(model)
+    if holds_pretrained(model):
+        if problem := transformers_problem():
+            seen.left[model, "fast route"] = problem
+        else:
+            from .route.recognition import find_routes
+
+            find_routes(model, seen, skipped)
+    return seen
 
 
 @contextmanager
@@ -137,7 +115,7 @@ def _install(model: nn.Module, replacements: list[Replacement], records: dict[nn
     declare(model)
 
 
-def _is_quantized(module: nn.Module) -> bool:
+def is_quantized(module: nn.Module) -> bool:
     return codes_of(module_tables(module)[0].get("weight")) is not None
 
 

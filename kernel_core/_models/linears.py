@@ -10,10 +10,10 @@ from .. import ops
 from .._errors import ArgumentError
 from .._layers.arithmetic import project
 from .._layers.packed import PackedWeight, codes_of
+from .._layers.replacement import Mismatch, Recipe, Replacement
 from .._torch import ORDINARY_TYPES, any_autocast, module_tables
 from ..stored import stored
 from .probes import agree, noise, rows_of_every_size, same_gradients, same_in_training, stand_in
-from .replacement import Mismatch, Recipe, Replacement
 
 
 @stored

@@ -1,87 +1,29 @@
 """`from_pretrained` for quantized models, through Transformers' registry of quantizers."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, PrefixChange, WeightConverter
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._errors import ArgumentError, bad_argument, kind_of
+from .._errors import ArgumentError
 from .._layers.packed import PackedWeight, packed_parameter
+from .._layers.replacement import RECORD, Record
 from .._layers.state_dicts import SUFFIXES, stored_matrix
-from .._quantized import LAYOUT_VERSION
+from .._transformers.config import METHOD, Config
+from .._transformers.conventions import declare
+from .._transformers.recognition import is_pretrained
 from ..stored import stored
 from . import quantizing
-from .changes import kernelize, named_by
-from .conventions import declare
+from .changes import change, named_by
 from .linears import Linear
-from .pretrained import is_pretrained
 from .probes import isolated
-from .reports import RECORD, Record
 from .survey import survey
-
-METHOD = "kernel_core"
-# In version 1 the keys went through Transformers' conversions. From 2 on they are the model's own.
-VERSION = 2
-_LISTS = ("floats", "skip")
-
-
-@register_quantization_config(METHOD)
-class Config(QuantizationConfigMixin):
-    """`from_pretrained(name, quantization_config=Config(bits=4))` rounds each layer as it is read.
-
-    The result is that of `kernelize(model, quantize="int4", skip=skip)`. `skip` takes names and wildcards.
-    """
-
-    version: Any = 1
-
-    def __init__(self, bits: int = 8, *, skip: str | Iterable[str] = ()) -> None:
-        if type(bits) is not int or bits not in quantizing.BITS.values():
-            raise bad_argument("bits", kind_of(bits), "8 or 4", of="Config")
-        names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-        for name in names:
-            if not isinstance(name, str):
-                raise bad_argument("skip", kind_of(name), "modules' names", of="Config")
-        self.quant_method: Any = METHOD
-        self.version, self.layout, self.quantize, self.skip = VERSION, LAYOUT_VERSION, f"int{bits}", names
-        self.floats: list[str] = []  # in a saved model: the layers whose matrices are not quantized
-
-    @property
-    def bits(self) -> int:
-        return quantizing.BITS[self.quantize]
-
-    @classmethod
-    def from_dict(cls, config_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Self:
-        """The "quantization_config" of a saved model's config.json."""
-        config = cls()
-        fields = {name: config_dict.get(name) for name in ("layout", "quantize", *_LISTS)}
-        vars(config).update(fields, version=config_dict.get("version", 1))
-        if config.layout != LAYOUT_VERSION or str(config.quantize) not in quantizing.BITS:
-            raise ArgumentError(
-                f"from_pretrained: the weights are {config.quantize} in layout version {config.layout}, and this "
-                f"kernel-core reads int8 and int4 in version {LAYOUT_VERSION}. Upgrade kernel-core, or quantize again."
-            )
-        if config.version not in range(1, VERSION + 1):
-            raise ArgumentError(
-                f"from_pretrained: the checkpoint has version {config.version}, and this kernel-core reads versions 1 "
-                f"to {VERSION}. Upgrade kernel-core."
-            )
-        for field in _LISTS:
-            if not isinstance(names := fields[field], list) or not all(isinstance(each, str) for each in names):
-                raise ArgumentError(
-                    f"from_pretrained: config.json's quantization_config has {names!r} for '{field}', expected a list "
-                    "of names. The file is damaged: quantize and save the model again."
-                )
-        return config
-
-
-Config.__module__ = "kernel_core.hf_quantizer"
 
 
 class _Step(ConversionOps):
@@ -129,7 +71,7 @@ class Quantizer(HfQuantizer):
             self._skip = [name for name in dict.fromkeys(spellings) if name in paths]
         else:
             self._skip = named_by(settings.skip, paths)
-        self._found = isolated(lambda: survey(model, (), routes=False)).found
+        self._found = isolated(lambda: survey(model)).found
         self._early: dict[str, quantizing.Target] = {}
         if not self.pre_quantized:
             skipped = {each for name in self._skip for each in paths[name].modules()}
@@ -192,11 +134,11 @@ class Quantizer(HfQuantizer):
         for module in filter(is_pretrained, model.modules()):
             vars(module.config).pop("_is_quantized", None)
         if not self.pre_quantized:
-            return kernelize(model, quantize=settings.quantize, skip=self._skip)
+            return change(model, settings.quantize, self._skip, None)
         _require_all_layers(model, settings)
         vars(model)["_weight_conversions"] = []  # ours cannot be undone, and the rest would not be saved with codes
         vars(model)[RECORD] = Record(quantize=settings.quantize)
-        return kernelize(model, skip=self._skip)
+        return change(model, None, self._skip, None)
 
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         floats: dict[Tensor, Tensor] = {

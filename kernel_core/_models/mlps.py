@@ -9,11 +9,11 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from .. import ops
+from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
 from .._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables
 from ..stored import stored
 from .linears import Linear
 from .probes import WIDTH, agree, noise, random_linear, rows_of_every_size, same_gradients, same_in_training, stand_in
-from .replacement import Mismatch, Recipe, Replacement, is_patched
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 _ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._errors import ArgumentError
+from .._layers.replacement import Mismatch, Recipe, Replacement
 from .._torch import ORDINARY_TYPES, any_autocast
 from ..stored import stored
 from .probes import WIDTH, agree, noise, rows_of_every_size, same_gradients, same_in_training, stand_in
-from .replacement import Mismatch, Recipe, Replacement
 
 _SIZES = (1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 30.0, 3000.0)
 

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._errors import NoKernelError
+from .._layers.replacement import Mismatch, Replacement
+from .._measure.comparison import not_near
 from .._selection.settings import use
 from .._torch import module_tables, without_autocast
-from .replacement import Mismatch, Replacement
 
 _M = TypeVar("_M", bound=nn.Module)
 _T = TypeVar("_T")
@@ -148,12 +149,9 @@ def _on_cpu(buffer: Tensor) -> Tensor:
 
 
 def agree(ours: object, theirs: object, tolerance: float = TOLERANCE) -> bool:
-    if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
+    if not isinstance(theirs, Tensor) or getattr(ours, "dtype", None) != theirs.dtype:
         return False
-    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
-        return False
-    ours, theirs = ours.detach().double(), theirs.detach().double()
-    return bool(((ours - theirs).abs() <= tolerance * theirs.abs().amax(-1, keepdim=True)).all())
+    return not not_near(ours, theirs, tolerance * theirs.detach().double().abs().amax(-1, keepdim=True))
 
 
 def same_gradients(candidate: Replacement, x: Tensor) -> bool:

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from .._errors import ArgumentError
 from .._layers.packed import PackedWeight, codes_of, packed_parameter
+from .._layers.replacement import Replacement, is_patched
 from .._quantized import quantize
 from .._torch import ORDINARY_TYPES, module_tables
+from .._transformers.parts import vocabulary_layers
 from .linears import Linear
-from .replacement import Replacement, is_patched
-from .sparing import to_stay_float, vocabulary_layers
-
-BITS = {"int8": 8, "int4": 4}
+from .sparing import to_stay_float
 
 
 @dataclass(frozen=True)

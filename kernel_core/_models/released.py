@@ -12,10 +12,10 @@ from typing import Any
 from torch import nn
 
 from .._layers.packed import packed_parameter
+from .._layers.replacement import RECORD
 from .._torch import module_tables, state_hook_tables
-from .conventions import declare
-from .pretrained import is_pretrained
-from .reports import RECORD
+from .._transformers.conventions import declare
+from .._transformers.recognition import is_pretrained
 
 
 def _save(*args: object) -> None:
@@ -28,7 +28,7 @@ _load = _ignore_copy = _save
 def __getattr__(name: str) -> Any:
     """Pickle asks for each name once in a load, so each load gets a class, and a list of parents, of its own."""
     if name == "Quantization":
-        from .loading import Config
+        from .._transformers.config import Config
 
         return Config
     if name != "PackedWeight":
@@ -65,6 +65,8 @@ def _migrate(model: nn.Module, parents: list[nn.Module], state: dict[str, Any]) 
             for key in [key for key, each in hooks.items() if getattr(each, "hook", each) is _save]:
                 del hooks[key]
     for module in filter(is_pretrained, model.modules()):  # their ties were hidden from Transformers
+        from . import loading  # noqa: F401 - it registers the quantizer that such a model carries
+
         vars(module).pop("_tied_weights_keys", None)
     for module in filter(is_pretrained, model.modules()):
         vars(module)["all_tied_weights_keys"] = module.get_expanded_tied_weights_keys(all_submodels=True)

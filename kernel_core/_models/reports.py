@@ -3,28 +3,16 @@
 import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 from torch import nn
 
 from .._errors import bad_argument, kind_of
 from .._layers.packed import codes_of
-from .._selection.settings import Use
+from .._layers.replacement import RECORD, Record, replacements_on
+from .._tables import as_text
 from ..stored import stored
-from .replacement import replacements_on
-
-RECORD = "_kernel_core_record"
-
-
-@stored
-@dataclass(frozen=True)
-class Record:
-    """What `kernelize` leaves on the model that it was given. `left` holds (module's name, subject, reason)."""
-
-    left: tuple[tuple[str, str, str], ...] = ()
-    skipped: tuple[str, ...] = ()
-    quantize: str | None = None
-    registry: Use | None = None
 
 
 @stored
@@ -52,12 +40,8 @@ class ModelReport:
         if not self.replaced and not self.left:
             return "nothing is replaced: kernelize has not changed this model"
         tables = {"replaced": _rows(self.replaced), "left alone": _rows(self.left)}
-        count, name, module = (max(len(row[i]) for rows in tables.values() for row in rows) for i in range(3))
-        lines = []
-        for title, rows in tables.items():
-            lines += [title] if rows else []
-            lines += [f"  {row[0]:>{count}}  {row[1]:{name}}  {row[2]:{module}}  {row[3]}" for row in rows]
-        return "\n".join(lines)
+        lines = iter(as_text(None, [("", *row) for rows in tables.values() for row in rows], right=[1]).splitlines())
+        return "\n".join(line for title, rows in tables.items() if rows for line in (title, *islice(lines, len(rows))))
 
 
 def _rows(entries: tuple[ReportEntry, ...]) -> list[tuple[str, str, str, str]]:

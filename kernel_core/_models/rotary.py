@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._errors import ArgumentError
+from .._layers.replacement import Mismatch, Recipe, Replacement
 from ..stored import stored
 from .probes import WIDTH, agree, noise, stand_in
-from .replacement import Mismatch, Recipe, Replacement
 
 # `rope` takes each angle once, and these modules give it twice. The mark spares each layer a comparison of the halves,
 # and any table that is derived from a marked one loses it.

@@ -6,11 +6,11 @@ from statistics import fmean
 from torch import Tensor, nn
 
 from .._layers.packed import codes_of
+from .._layers.replacement import RECORD, Record, Replacement
+from .._transformers.parts import adapters, declared_layers, task_heads, vocabulary_layers
+from .._transformers.recognition import is_pretrained
 from .linears import Linear
 from .norms import Norm
-from .pretrained import holds_pretrained, is_pretrained
-from .replacement import Replacement
-from .reports import RECORD, Record
 
 Found = Mapping[nn.Module, Replacement]
 
@@ -23,31 +23,9 @@ def to_stay_float(model: nn.Module, found: Found) -> dict[nn.Module, str]:
     return {
         **dict.fromkeys(_heads_with_outliers(model, found), "its input has outliers, which would reach the logits"),
         **dict.fromkeys(_left_unfrozen(model, found), "it is set to learn, in a model that is mostly frozen"),
-        **dict.fromkeys(_task_heads(model), "it is a task head, which may have to learn"),
-        **dict.fromkeys(_adapters(model), "it is part of an adapter"),
+        **dict.fromkeys(task_heads(model), "it is a task head, which may have to learn"),
+        **dict.fromkeys(adapters(model), "it is part of an adapter"),
     }
-
-
-def vocabulary_layers(model: nn.Module) -> set[nn.Module]:
-    """The token embeddings and language-model heads that Transformers' models declare, and what those wrap."""
-    getters = ("get_input_embeddings", "get_output_embeddings")
-    return {layer for module in model.modules() for getter in getters for layer in _declared(module, getter)}
-
-
-def _declared(module: nn.Module, getter: str) -> list[nn.Module]:
-    try:
-        layer = getattr(module, getter)() if hasattr(type(module), getter) else None
-    except (NotImplementedError, AttributeError):
-        return []
-    return list(layer.modules()) if isinstance(layer, nn.Module) else []
-
-
-def _adapters(model: nn.Module) -> Iterator[nn.Module]:
-    """PEFT wraps a layer, and names the children that it has added."""
-    for module in model.modules():
-        for name in getattr(type(module), "adapter_layer_names", ()):
-            if isinstance(part := getattr(module, name, None), nn.Module):
-                yield from part.modules()
 
 
 def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
@@ -65,39 +43,13 @@ def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
     return list(learning) if sum(map(sizes.__getitem__, learning)) < sum(map(sizes.__getitem__, frozen)) else []
 
 
-def _task_heads(model: nn.Module) -> set[nn.Module]:
-    """What lies outside the bodies of the Transformers models inside, their vocabulary layers aside.
-
-    That includes the layers of another library's wrapper, which also saves those in a way of its own.
-    """
-    if not holds_pretrained(model):
-        return set()
-
-    def walk(module: nn.Module, in_body: bool) -> Iterator[nn.Module]:
-        body = module.base_model if is_pretrained(module) else None
-        # T5ForQuestionAnswering and its kin are their own base models, with the head as a child.
-        has_own_head = body is module and "For" in type(module).__name__
-        for child in module.children():
-            inside = in_body if body is None else child is body or body is module
-            yield from walk(child, inside and not (has_own_head and isinstance(child, nn.Linear)))
-        if not in_body and body is None:
-            yield module
-
-    vocabulary = vocabulary_layers(model)
-    # BERT's language-model head is a module around its output layer.
-    around = [
-        each for each in model.modules() if not is_pretrained(each) and not vocabulary.isdisjoint(each.children())
-    ]
-    return set(walk(model, False)) - vocabulary - {layer for each in around for layer in each.modules()}
-
-
 def _heads_with_outliers(model: nn.Module, found: Found) -> Iterator[nn.Module]:
     """Softmax ignores what a few huge inputs add to all logits alike, and not the rounding error that they multiply.
 
     The norm before the head bounds each input, whatever the text, so no sample of text is needed.
     """
     for module in filter(is_pretrained, model.modules()):
-        for head in _declared(module, "get_output_embeddings"):
+        for head in declared_layers(module, "get_output_embeddings"):
             linear, weight = found.get(head), getattr(head, "weight", None)
             if (
                 isinstance(linear, Linear)

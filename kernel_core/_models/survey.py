@@ -1,19 +1,18 @@
 """Looking a model over: what each module is, or why it is none of the things we know. Nothing is changed."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import nn
 
+from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
 from .attention import recognise_attention
 from .linears import recognise_linear
 from .mlps import recognise_mlp
 from .norms import recognise_norm
-from .pretrained import holds_pretrained, transformers_problem
 from .probes import fingerprint, probing
-from .replacement import Mismatch, Recipe, Replacement, is_patched
 from .rotary import recognise_rotary
 
 
@@ -26,7 +25,7 @@ class Survey:
     left: dict[tuple[nn.Module, str], str] = field(default_factory=dict)
 
 
-def survey(model: nn.Module, skipped: Collection[nn.Module], *, routes: bool = True) -> Survey:
+def survey(model: nn.Module) -> Survey:
     result = Survey()
     verdicts: dict[Hashable, Recipe | Mismatch | None] = {}
     for module, records_attentions in _children_first(model, False, set()):
@@ -46,13 +45,6 @@ def survey(model: nn.Module, skipped: Collection[nn.Module], *, routes: bool = T
             result.found[module] = verdict(module)
         elif reason := _unrecognised(module):
             result.left[module, ""] = reason
-    if routes and holds_pretrained(model):
-        if problem := transformers_problem():
-            result.left[model, "fast route"] = problem
-        else:
-            from .route.recognition import find_routes
-
-            find_routes(model, result, skipped)
     return result
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._specs import Device, QuantizedSpec, TensorSpec
+from ..stored import public
 
 
+@public
 @dataclass(frozen=True, eq=False, init=False)
 class Call(Mapping[str, Any]):
     """One call's metadata. `call[name]` is a `TensorSpec`, a `QuantizedSpec` or a plain value, defaults included."""
@@ -30,22 +32,14 @@ class Call(Mapping[str, Any]):
         return len(self.arguments)
 
     def __str__(self) -> str:
-        given = ", ".join(f"{name}={shown(value)}" for name, value in self.arguments.items() if value is not None)
-        return f"{self.op}({given}) on {self.device}"
+        return f"{self.op}({listed(self.arguments)}) on {self.device}"
+
+
+def listed(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={shown(value)}" for name, value in arguments.items() if value is not None)
 
 
 def shown(value: object) -> str:
-    if isinstance(value, tuple):
+    if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(shown, value))}]"
     return str(value) if isinstance(value, (TensorSpec, QuantizedSpec)) else repr(value)
-
-
-def tensor_specs(call: Call) -> list[tuple[str, TensorSpec]]:
-    """Each tensor among the arguments, those in lists included, with its parameter's name."""
-    specs = []
-    for name, value in call.arguments.items():
-        if type(value) is TensorSpec:
-            specs.append((name, value))
-        elif type(value) is tuple:
-            specs += [(name, item) for item in value if type(item) is TensorSpec]
-    return specs

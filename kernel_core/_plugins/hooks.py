@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from .._contracts.op import Op
+from .._ops.op import Op
 from .call import Call
 from .records import Answer, Backend, Kernel
 

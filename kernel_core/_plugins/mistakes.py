@@ -4,8 +4,8 @@ import traceback
 
 import pluggy
 
-from .._contracts.op import OPS
 from .._errors import did_you_mean
+from .._ops.op import OPS
 
 _HOOKS = ("provides_backend", "kernel_for_op", "accepts_inputs")
 _MACHINERY = ("kernel_core", "pluggy", "importlib", "importlib_metadata", "contextlib")

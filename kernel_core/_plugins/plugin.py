@@ -13,8 +13,8 @@ import pluggy
 import torch
 
 from .. import _cache
-from .._contracts.op import OPS, Op
 from .._errors import PluginWarning, kind_of
+from .._ops.op import OPS, Op
 from .._specs import Device
 from . import hooks
 from .mistakes import misspelt_op, place_of, unmarked_hook

@@ -10,6 +10,7 @@ import torch
 
 from .._errors import bad_argument, kind_of
 from .._specs import MAX_ALIGNMENT, Device, feature_names, is_capability, require
+from ..stored import public
 from .call import Call
 
 PLUGIN_API_VERSION = 1
@@ -35,6 +36,7 @@ def _is_device_type(given: object) -> bool:
     return isinstance(given, str) and given.isidentifier() and given.islower()
 
 
+@public
 @dataclass(frozen=True)
 class Backend:
     """A family of kernels for one type of device, or for `"any"`.
@@ -73,6 +75,7 @@ class Backend:
             require(self, hook, getattr(self, hook) is None or callable(getattr(self, hook)), "a function")
 
 
+@public
 @dataclass(frozen=True)
 class Kernel:
     """One implementation of an op, with its limits as data.

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .._contracts.op import Op
-from .._contracts.parameters import REQUIRED, Parameter
 from .._errors import ArgumentError, bad_argument, kind_of
+from .._ops.op import Op
+from .._ops.parameters import REQUIRED, Parameter
 from .records import Kernel, canonical
 
 

@@ -1,83 +1,58 @@
-"""A workload's calls, reduced to a few samples of each contest to be held."""
+"""Which kernels served which calls, to be saved as a profile that pins them."""
 
-from dataclasses import dataclass, field
-from math import prod
-from typing import Any, cast
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-import torch
-
-from .. import _cache
-from .._calling.plan import Plan
-from .._calling.sightings import device_of, is_pinnable
-from .._calling.trace import Trace
-from .._contracts.op import Arguments, Op
+from .._errors import ProfileWarning, warn_caller
+from .._ops.op import Op
 from .._plugins.call import Call
-from .._plugins.records import SCOPE
-from .._selection import scope
-from .._selection.choice import Request, select
-from .._selection.policy import Layer
-from .._selection.profiles.ranges import exact_text
-from .._selection.profiles.workload import Case, Workload
-from ..testing._tensors import tensors
-from .copies import snapshot
-
-# A profile that is being renewed must not steer its own measurement, nor refuse to run because it is out of date.
-UNSTEERED = Layer(strict=False, profile=False)
-
-_SAMPLES = 3  # calls of different sizes that each contest checks
-_SPARE_BYTES = 256 << 20  # once samples hold this much, each contest gets only its first
+from .ranges import exact_text
+from .reading import rejected_at
+from .records import Profile
+from .workload import Case, Workload
+from .writing import write_profile
 
 
 @dataclass
-class Entry:
-    """The calls of one case that the same kernels accept. `kernels` are ranked, so the first runs by default."""
-
-    op: Op
-    case: Case
-    kernels: tuple[str, ...]
-    call: Call
-    device: torch.device
-    scope: scope.Scope | None
-    samples: dict[str, Arguments] = field(default_factory=dict)  # by exact text; the first is the one to time
-    calls: int = 0
-    work: int = 0  # elements read, over all its calls
+class _Seen:
+    example: str
+    depth: int  # of the outermost scope that made such a call
+    order: Sequence[str]  # the ranking in that scope
+    kernels: dict[str, None]
 
 
-class Recorder(Trace):
+class ProfileRecorder:
+    """Its size follows the number of cases, however many calls there are."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self.workload = Workload()
-        self.entries: dict[tuple[Case, tuple[str, ...]], Entry] = {}
-        self._known: dict[object, Entry] = {}
-        self._held = 0
+        self._workload = Workload()
+        self._cases: dict[Case, _Seen] = {}
+        self._profiles: dict[Profile, None] = {}  # those in force, whose rejections hold for the new one too
 
-    def _before(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not is_pinnable(plan, args, kwargs):
-            return
-        op, call = cast(Op, plan.op), plan.call
-        with self._lock:
-            case, text = self.workload.case_of(op, call), exact_text(op, call)
-            key = (case, text, plan.kernel.id, scope.current_key())
-            entry = self._known.get(key) or self._entry(op, call, case)
-            _cache.store(self._known, key, entry)
-            entry.calls += 1
-            entry.work += sum(prod(each.shape) for each in call.values() if hasattr(each, "shape"))
-            spare = len(entry.samples) < _SAMPLES and self._held < _SPARE_BYTES
-            if text not in entry.samples and (spare or not entry.samples):
-                own = {name: value for name, value in kwargs.items() if name in call}
-                entry.samples[text] = snapshot(op, call, op.bind(args, own))
-                self._held += sum(each.nbytes for _, each in tensors(entry.samples[text]))
+    def add(self, op: Op, call: Call, kernel: str, order: Sequence[str], depth: int, profile: Profile | None) -> None:
+        case = self._workload.case_of(op, call)
+        seen = self._cases.get(case)
+        if seen is None or depth < seen.depth:
+            seen = self._cases[case] = _Seen(exact_text(op, call), depth, order, seen.kernels if seen else {})
+        seen.kernels[kernel] = None
+        if profile:
+            self._profiles[profile] = None
 
-    def _after(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """What ran is of no account: `_entry` asks what could."""
+    def save(self, path: str, references: Iterable[str]) -> None:
+        """Kernels that shared a case are listed as they ranked, so that each call finds its own again.
 
-    def _entry(self, op: Op, call: Call, case: Case) -> Entry:
-        device = device_of(call)
-        within = scope.nested(scope.current.get(), UNSTEERED)
-        entered = scope.current.set(within)
-        try:
-            choice = select(Request(op, dict(call), device, call.needs_grad, None, None), ask_all=True)
-        finally:
-            scope.current.reset(entered)
-        kernels = tuple(each.id for each, reason in choice.verdicts if reason is None and each.backend != SCOPE)
-        return self.entries.setdefault((case, kernels), Entry(op, case, kernels, call, device, within))
+        One that ran only by an inner scope or `backend=` needs no higher place: those rank above a profile.
+        """
+        choices = {}
+        for case, seen in self._cases.items():
+            ranked = [each for each in seen.order if each in seen.kernels]
+            choices[case] = (tuple(dict.fromkeys([*ranked, *seen.kernels])), seen.example)
+        if choices or not os.path.exists(path):
+            rejected: dict[str, dict[str, str]] = {}
+            for known in (rejected_at(path), *(each.rejected for each in self._profiles)):
+                for op, faults in known.items():
+                    rejected.setdefault(op, {}).update(faults)
+            write_profile(path, self._workload.sections(choices), rejected, references)
+        if not choices:
+            warn_caller(f"the trace pins nothing: it saw no call to pin. An earlier {path} is kept", ProfileWarning)

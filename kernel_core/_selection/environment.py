@@ -6,21 +6,18 @@ import re
 from .._errors import ArgumentError
 from .._plugins.records import canonical
 from .policy import Layer, Rules
-from .profiles.reading import read_profile
 
 PREFIX = "KERNEL_CORE_"
 _TRUE, _FALSE = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 
 
 def read_environment() -> Layer:
-    path = os.path.expanduser(_text("PROFILE"))
-    return Layer(
-        prefer=_rules("PREFER"),
-        disable=_rules("DISABLE"),
-        only=_rules("ONLY"),
-        strict=_flag("STRICT"),
-        profile=read_profile(path, f"{PREFIX}PROFILE") if path else None,
-    )
+    profile = None
+    if path := os.path.expanduser(_text("PROFILE")):
+        from .._profiles.reading import read_profile
+
+        profile = read_profile(path, f"{PREFIX}PROFILE")
+    return Layer((), _rules("PREFER"), _rules("DISABLE"), _rules("ONLY"), _flag("STRICT"), profile)
 
 
 def _text(variable: str) -> str:

@@ -7,12 +7,13 @@ import torch
 
 from .._errors import NoKernelError
 from .._plugins.call import Call
-from .._plugins.registry import plugins
 from .._specs import QuantizedSpec, TensorSpec, dtype_name
-from .choice import Choice
-from .ranking import INSTALL_HINT
+from ..stored import public
+from .contenders import Choice
+from .process import install_hint
 
 
+@public
 @dataclass(frozen=True)
 class Candidate:
     """A kernel, or a whole backend if `name` is None. `reason` is why it cannot run the call; None if it can."""
@@ -27,6 +28,7 @@ class Candidate:
         return self.backend if self.name is None else f"{self.backend}/{self.name}"
 
 
+@public
 @dataclass(frozen=True)
 class Explanation:
     """`candidates` are in ranked order. `fallback` is the reason, if the chosen kernel is a fallback.
@@ -57,24 +59,23 @@ class Explanation:
         }
 
     def __str__(self) -> str:
-        width = max((len(each.id) for each in self.candidates), default=0)
-        lines = [str(self.call)]
-        for each in self.candidates:
-            if each is self.chosen:
-                mark, verdict = "->", verdict_on_chosen(self)
-            else:
-                mark, verdict = "  ", each.reason or "accepts, but ranks lower"
-            note = f" ({each.note})" if each.note and not each.reason else ""
-            lines.append(f"{mark} {each.id:{width}}  {verdict}{note}")
-        if not self.candidates:
-            lines.append("   no backend has a kernel for it")
-        return "\n".join([*lines, f"   {self.misfit}"] if self.misfit else lines)
+        from .._tables import as_text
+
+        rows = as_text(None, [row[:2] for row in rows_of(self)]) or "   no backend has a kernel for it"
+        return "\n".join([str(self.call), rows, *([f"   {self.misfit}"] if self.misfit else [])])
 
 
-def verdict_on_chosen(why: Explanation) -> str:
-    return (
-        "chosen, as a fallback" if why.fallback else f"chosen by the profile {why.profile}" if why.profile else "chosen"
-    )
+def rows_of(why: Explanation) -> list[tuple[str, str, Candidate]]:
+    """For each candidate: its id, marked if it is chosen, and the verdict."""
+    rows = []
+    for each in why.candidates:
+        note = f" ({each.note})" if each.note else ""
+        if each is not why.chosen:
+            rows.append((f"   {each.id}", each.reason or f"accepts, but ranks lower{note}", each))
+        else:
+            how = ", as a fallback" if why.fallback else f" by the profile {why.profile}" if why.profile else ""
+            rows.append((f"-> {each.id}", f"chosen{how}{note}", each))
+    return rows
 
 
 def _plain(value: object) -> Any:
@@ -101,5 +102,4 @@ def explanation_of(choice: Choice) -> Explanation:
 
 
 def no_kernel_error(choice: Choice) -> NoKernelError:
-    hint = "" if "cpu_ref" in plugins() else f"\n{INSTALL_HINT}"
-    return NoKernelError(f"no kernel can run {explanation_of(choice)}{hint}")
+    return NoKernelError(f"no kernel can run {explanation_of(choice)}{install_hint()}")

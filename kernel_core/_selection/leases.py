@@ -60,7 +60,7 @@ def _call_field(owner: Callable[[], Any], field: str, /, *args: Any, **kwargs: A
 def _end(key: Hashable, _: object) -> None:
     """Drop all that was cached for scopes that cannot come again. It runs in any thread, between any two steps."""
     lease, tables = _leases.pop(key)[0], _cache.tables
-    for table in (tables.plans, tables.forms):
+    for table in (tables.plans, tables.templates):
         for entry, value in table.copy().items():
             if value.scope and lease in value.scope.leases:
                 table.pop(entry, None)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 
+from .._ops.arguments import items
 from .._plugins.call import Call, shown
 from .._plugins.records import Kernel
 from .._plugins.registration import Registered
@@ -30,9 +31,7 @@ def hardware_limit(kernel: Kernel, device: Device) -> str | None:
     return None
 
 
-def input_limit(
-    registered: Registered, call: Call, tensors: list[tuple[str, TensorSpec]], *, layout: bool = True
-) -> str | None:
+def input_limit(registered: Registered, call: Call, *, layout: bool = True) -> str | None:
     """Without `layout`, strides and alignment are passed over."""
     kernel = registered.kernel
     if call.needs_grad and not kernel.differentiable:
@@ -42,7 +41,9 @@ def input_limit(
             return f"does not take '{parameter.name}', so it must be {shown(parameter.default)}"
     dtypes, contiguous, alignment = kernel.dtypes, layout and kernel.contiguous, layout and kernel.alignment
     allowed: Collection[torch.dtype] | None
-    for name, spec in tensors:
+    for name, spec in items(call.arguments) if dtypes is not None or contiguous or alignment else ():
+        if type(spec) is not TensorSpec:
+            continue
         if isinstance(dtypes, tuple):
             allowed = dtypes if spec.dtype.is_floating_point else None
         else:

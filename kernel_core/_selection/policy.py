@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from .._contracts.op import Op
+from .._ops.op import Op
 from .._plugins.records import CPU, Kernel
 from .._plugins.registration import Registered
 from ..stored import stored
-from .profiles.records import Profile
+
+if TYPE_CHECKING:
+    from .._profiles.records import Profile
 
 # (op, names) pairs; an op of None stands for every op.
 Rules = tuple[tuple[str | None, tuple[str, ...]], ...]
@@ -24,14 +26,13 @@ class Layer:
     disable: Rules | None = None
     only: Rules | None = None
     strict: bool | None = None
-    profile: Profile | Literal[False] | None = None
+    profile: "Profile | Literal[False] | None" = None
     registered: tuple[Registered, ...] = field(default=(), compare=False)
     # The key of the scope that it last made, by that of the scope outside: entering it again compares no settings.
     latest: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     """The settings in force for one op. `kernels` holds the scoped kernels, layer by layer from the innermost."""
 
     kernels: tuple[tuple[Registered, ...], ...]
@@ -39,7 +40,7 @@ class Policy:
     disable: frozenset[str]
     only: frozenset[str] | None
     strict: bool
-    profile: Profile | None
+    profile: "Profile | None"
 
     def shuts_out(self, names: frozenset[str]) -> str | None:
         """Why a kernel that answers to these names may not run."""

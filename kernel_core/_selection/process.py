@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from .. import _cache
-from .._contracts.op import OPS, Op
 from .._errors import PluginWarning, UnknownOpError, did_you_mean
+from .._ops.op import OPS, Op
 from .._plugins.plugin import Plugin, lock
 from .._plugins.records import CPU, REFERENCE, SCOPE, canonical
 from .._plugins.registry import plugins
@@ -16,6 +16,7 @@ from .policy import Layer, ops_named, policy_for
 
 # Settings may name these on a machine that lacks them: that is portable code, not a misspelling.
 FIRST_PARTY = ("cpu_ref", "cpu_simd", "cuda", "rocm")
+INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."
 
 _environment: Layer | None = None
 _layer: Layer | None = None
@@ -58,7 +59,7 @@ def shut_out(name: str) -> str | None:
     """Why the process's settings let no op use this plugin."""
     layer = layers_in_force()[-1]
     reasons = [policy_for(op, [layer]).shuts_out_plugin(name, None) for op in ops_named(layer)]
-    if not all(reasons) or any(CPU in names for _, names in layer.only or ()):
+    if not all(reasons) or any({CPU, REFERENCE} & {*names} for _, names in layer.only or ()):
         return None
     setting = "disable" if "disabled" in reasons else "only"
     from_environment = getattr(layer, setting) is getattr(_environment, setting)
@@ -67,6 +68,18 @@ def shut_out(name: str) -> str | None:
 
 def enabled_plugins() -> list[Plugin]:
     return [plugin for name, plugin in plugins().items() if not shut_out(name)]
+
+
+def references() -> list[Plugin]:
+    """The enabled backends that declare `reference=True`: those for any device first, then the lowest in rank."""
+    found = [(backend, each) for each in enabled_plugins() if (backend := each.backend()) and backend.reference]
+    found.sort(key=lambda pair: (pair[0].device_type != "any", pair[0].priority, pair[0].name))
+    return [plugin for _, plugin in found]
+
+
+def install_hint() -> str:
+    """For a call that nothing serves: a line to add, if a reference would have and none is installed."""
+    return "" if references() or any(map(shut_out, plugins())) else f"\n{INSTALL_HINT}"
 
 
 def all_ops() -> list[Op]:

@@ -1,14 +1,13 @@
 """The candidates for an op on a device, in order. Nothing here depends on a call's shapes or dtypes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 
 import torch
 
 from .. import _cache
-from .._contracts.op import Op
 from .._errors import NoKernelError
+from .._ops.op import Op
 from .._plugins.plugin import Plugin
 from .._plugins.records import CPU, REFERENCE, SCOPE, Backend, Kernel, canonical
 from .._plugins.registration import Registered, register_kernels
@@ -20,10 +19,7 @@ from .devices import plain_description
 from .limits import hardware_limit
 from .named import check_backends
 from .policy import Policy, policy_for
-from .process import enabled_plugins, layers_in_force
-from .profiles.steering import Guide
-
-INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."
+from .process import INSTALL_HINT, layers_in_force, references
 
 
 def ranking(op: Op, device: torch.device | Device, named: tuple[str, ...] | None) -> Ranking:
@@ -48,27 +44,28 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
     contenders = []
     for depth, kernels in enumerate(policy.kernels):
         scoped = Contender(SCOPE, None, shared, names=everyone, depth=depth)
-        contenders += [_contender(scoped, each, replace(policy, only=None)) for each in kernels]
+        contenders += [_contender(scoped, each, policy._replace(only=None)) for each in kernels]
     for plugin, backend, described in serving:
         if is_named(backend.name, reference=backend.reference):
             names = everyone | {REFERENCE} if backend.reference else everyone
             base = Contender(backend.name, None, described, reference=backend.reference, names=names)
-            base = replace(base, priority=(backend.priority, 0))
+            base = base._replace(priority=(backend.priority, 0))
             for each in plugin.kernels(op):
-                contenders.append(_contender(replace(base, hook=plugin.accepts(each.kernel)), each, policy))
+                contenders.append(_contender(base._replace(hook=plugin.accepts(each.kernel)), each, policy))
             if plugin.broken:
                 absent.append(Contender(backend.name, None, shared, plugin.broken, expected=True))
             elif named and not plugin.kernels(op) and not (backend.reference and op.body):
                 absent.append(Contender(backend.name, None, shared, f"has no kernel for {op.name}"))
     if op.body:
         # An outsider's op is its own reference, and answers to the names of the built-in ops' reference too.
-        base = Contender(REFERENCE, None, shared, reference=True, names=everyone | {"cpu_ref"})
+        names = everyone | {canonical(each.name) for each in references()}
+        base = Contender(REFERENCE, None, shared, reference=True, names=names)
         contenders.append(_contender(base, _body_kernel(op), policy))
 
     if named is not None:
         contenders = [each for each in contenders if each.names.intersection(named)]
     contenders = [
-        replace(each, precedence=(_position(each, named or ()), each.depth, _position(each, policy.prefer)))
+        each._replace(precedence=(_position(each, named or ()), each.depth, _position(each, policy.prefer)))
         for each in contenders
     ]
     contenders.sort(
@@ -81,8 +78,12 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
     )
     contenders += sorted((each for each in absent if is_named(each.backend)), key=lambda each: each.backend)
     asked_for = frozenset((*(named or ()), *policy.prefer)) - {CPU}
-    ranked = Ranking(tuple(contenders), shared, policy.strict, asked_for)
-    return replace(ranked, guide=Guide(op, ranked, policy, named)) if policy.profile else ranked
+    usual = Ranking(contenders, shared, policy.strict, asked_for)
+    if policy.profile is None:
+        return usual
+    from .pinned import PinnedRanking
+
+    return PinnedRanking(usual, op, policy.profile, policy, named)
 
 
 def _survey(
@@ -101,7 +102,7 @@ def _survey(
 
     for name, plugin in plugins().items():
         reason = policy.shuts_out_plugin(name, plain.type)
-        if reason and name == "cpu_ref" and REFERENCE in (policy.only or ()):
+        if reason and REFERENCE in (policy.only or ()) and plugin in references():
             reason = policy.shuts_out_plugin(REFERENCE, plain.type)
         backend = None if reason else plugin.backend()
         reason = reason or (other_hardware(backend, plain) if backend else None)
@@ -130,17 +131,16 @@ def _survey(
 def _contender(base: Contender, registered: Registered, policy: Policy) -> Contender:
     kernel = registered.kernel
     names = base.names | {canonical(base.backend), canonical(kernel.id)}
-    out = policy.shuts_out(names)
-    if not out and policy.profile and canonical(kernel.id) in (faults := policy.profile.rejected.get(kernel.op, {})):
-        out = f"rejected by the profile {policy.profile.path}: {faults[canonical(kernel.id)]}"
-    if not out and kernel.device_type not in (None, "any", base.device.type):
-        out = f"serves {kernel.device_type} devices, not {base.device.type}"
-    return replace(
-        base,
+    reason = policy.shuts_out(names)
+    if not reason and policy.profile and canonical(kernel.id) in (faults := policy.profile.rejected.get(kernel.op, {})):
+        reason = f"rejected by the profile {policy.profile.path}: {faults[canonical(kernel.id)]}"
+    if not reason and kernel.device_type not in (None, "any", base.device.type):
+        reason = f"serves {kernel.device_type} devices, not {base.device.type}"
+    return base._replace(
         registered=registered,
         names=names,
-        expected=not out and not base.reference,
-        out=out or hardware_limit(kernel, base.device),
+        expected=not reason and not base.reference,
+        excluded_because=reason or hardware_limit(kernel, base.device),
         priority=(base.priority[0], kernel.priority),
     )
 
@@ -159,8 +159,7 @@ def reference_kernel(op: Op) -> Registered:
     """The op's definition, whatever the scope: what tracers record, and what tests take as the truth."""
     if op.body:
         return _body_kernel(op)
-    for plugin in sorted(enabled_plugins(), key=lambda each: each.name != "cpu_ref"):
-        backend = plugin.backend()
-        if backend and backend.reference and not plugin.unavailable() and plugin.kernels(op):
+    for plugin in references():
+        if not plugin.unavailable() and plugin.kernels(op):
             return plugin.kernels(op)[0]
     raise NoKernelError(f"{op.name} needs its reference here, and none is installed and enabled. {INSTALL_HINT}")

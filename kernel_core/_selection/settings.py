@@ -9,6 +9,7 @@ from .._errors import BackendError, bad_argument, kind_of
 from .._files import checked_path
 from .._plugins.records import SCOPE, Kernel, canonical
 from .._plugins.registration import Registered, register_kernels
+from .._profiles.reading import read_profile
 from .._torch import within_autograd
 from ..stored import stored
 from . import scope
@@ -16,7 +17,6 @@ from .binding import bound
 from .leases import leased
 from .policy import Layer, Rules
 from .process import amend, find_op, unknown_name
-from .profiles.reading import read_profile
 from .recomputation import end_block, rejoin
 
 Names = str | Iterable[str] | Mapping[str, str | Iterable[str]]

@@ -2,47 +2,22 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 import torch
 
-from .._contracts.declared import declared_samples
-from .._contracts.inputs import Inputs
-from .._contracts.op import Arguments, Op
+from .._measure.memory import spread
+from .._measure.oracle import Truth
+from .._ops.arguments import Arguments, map_tensors, tensors
+from .._ops.op import Op
+from .._ops.samples import Inputs, declared_samples
 from .._plugins.records import Kernel
 from .._plugins.registration import Registered
 from .._specs import dtype_name
-from ._gradients import Gradients, expected_gradients
-from ._oracle import Expected, expected_outputs, returns_a_view
-from ._tensors import elements, mapped, spread, tensors
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SMALL = 10_000  # elements in all of a sample's tensors
 _SPREAD = ", with gaps"
-
-
-@dataclass(frozen=True, eq=False)
-class Truth:
-    """What the reference makes of some values. Computed on demand, and once for all kernels and layouts."""
-
-    op: Op
-    arguments: Arguments
-    _gradients: dict[tuple[str, ...], Gradients | None] = field(default_factory=dict)
-
-    @cached_property
-    def outputs(self) -> list[Expected]:
-        """The results, then the tensors that the op writes to."""
-        return expected_outputs(self.op, self.arguments, written=True)
-
-    @cached_property
-    def may_alias(self) -> bool:
-        return returns_a_view(self.op, self.arguments)
-
-    def gradients(self, of: tuple[str, ...]) -> Gradients | None:
-        if of not in self._gradients:
-            self._gradients[of] = expected_gradients(self.op, self.arguments, of)
-        return self._gradients[of]
 
 
 @dataclass(frozen=True)
@@ -77,12 +52,16 @@ def recipes(op: Op, kernels: Sequence[Registered], *, quick: bool) -> list[Recip
 
 def _built(op: Op, make: Callable[[Inputs], Arguments], dtype: torch.dtype) -> Arguments:
     given = op.checked(op.bind((), make(Inputs(dtype))))
-    return mapped(given, lambda _, tensor: tensor.detach().cpu(), packed=True)
+    return map_tensors(given, lambda _, tensor: tensor.detach().cpu(), packed=True)
+
+
+def _elements(arguments: Arguments) -> int:
+    return sum(tensor.numel() for _, tensor in tensors(arguments, packed=True))
 
 
 def _quick_names(op: Op) -> list[str]:
     """The small samples, and of each series of sizes the first, a middle one and the last."""
-    sizes = {name: elements(_built(op, make, torch.float32)) for name, make in op.samples.items()}
+    sizes = {name: _elements(_built(op, make, torch.float32)) for name, make in op.samples.items()}
     series: dict[str, list[str]] = {}
     for name, size in sizes.items():
         if size <= max(_SMALL, min(sizes.values())):
@@ -105,17 +84,17 @@ class Sample:
         self._op, self._dtype, self._name = recipe.op, dtype, case_name(recipe.name, dtype)
         self._arguments = _built(recipe.op, recipe.make, dtype)
         self._truths: dict[object, Truth] = {}
-        self._also_spread = recipe.declared or (not quick and elements(self._arguments) <= _SMALL)
+        self._also_spread = recipe.declared or (not quick and _elements(self._arguments) <= _SMALL)
 
     def cases(self, registered: Registered) -> Iterator[Case]:
         """None if the kernel's declared dtypes rule the sample out."""
         kernel = registered.kernel
         if (truth := self._truth(registered)) is None:
             return
-        fitted = mapped(truth.arguments, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
+        fitted = map_tensors(truth.arguments, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
         yield Case(self._name, fitted, truth, kernel.differentiable)
         if self._also_spread and kernel.contiguous is not True:
-            apart = mapped(truth.arguments, lambda _, each: spread(each, last=not kernel.contiguous), packed=False)
+            apart = map_tensors(truth.arguments, lambda _, each: spread(each, last=not kernel.contiguous), packed=False)
             if not _shares_written_memory(self._op, truth.arguments):
                 yield Case(self._name + _SPREAD, apart, truth, kernel.differentiable and self._op.body is not None)
 
@@ -134,7 +113,7 @@ class Sample:
             alike = [each for each in allowed if each.is_floating_point and tensor.is_floating_point()]
             return tensor.to(self._dtype if self._dtype in alike else alike[0]) if alike else tensor
 
-        arguments = mapped(arguments, cast, packed=False)
+        arguments = map_tensors(arguments, cast, packed=False)
         key = tuple(each.name for each in registered.left_out), tuple(each.dtype for _, each in tensors(arguments))
         return self._truths.setdefault(key, Truth(self._op, arguments))
 

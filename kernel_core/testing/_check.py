@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._contracts.op import OPS
 from .._errors import ArgumentError, BackendError, bad_argument, did_you_mean, kind_of
+from .._ops.op import OPS
 from .._plugins.discovery import discover
 from .._plugins.plugin import Plugin
 from .._plugins.records import canonical
@@ -18,7 +18,7 @@ from .._selection.devices import cpu
 from .._selection.process import find_op
 from .._specs import dtype_name
 from ._cases import DTYPES
-from ._ledger import Ledger, Progress
+from ._collector import Progress, ResultCollector
 from ._processes import Worker, may_fork
 from ._report import Report
 from ._worker import Job, work
@@ -58,43 +58,44 @@ def check(
     chosen = _op_names(ops), _dtypes(dtypes), _device_name(device), quick, case
     job = Job(canonical(backend), *chosen, torch.get_num_threads(), sorted(cpu().features))
     some_dtypes = len(job.dtypes) < len(DTYPES)
-    ledger = Ledger(progress, one_case=case is not None, some_dtypes=some_dtypes, timeout=timeout)
+    collector = ResultCollector(progress, one_case=case is not None, some_dtypes=some_dtypes, timeout=timeout)
     notes = ["Only the quick cases ran."] if quick and case is None else []
     notes += [f"Only cases in {', '.join(map(dtype_name, job.dtypes))} ran."] * some_dtypes
 
     remaining: Job | None = job
     if isolate and _is_installed(plugin):
-        _supervise(job, ledger, timeout, fork=False)
+        _supervise(job, collector, timeout, fork=False)
         # An emulator does not follow its program into a new interpreter, which then sees the real CPU.
-        remaining = job if ledger.other_cpu else _only_here(job, plugin, ledger)
+        remaining = job if collector.other_cpu else _only_here(job, plugin, collector)
     elif job.ops:
         plugin.backend()
         _require_ops(job.ops)
     if remaining and isolate and may_fork() and _is_on_the_cpu(job, plugin):
-        _supervise(remaining, ledger, timeout, fork=True)
+        _supervise(remaining, collector, timeout, fork=True)
     elif remaining:
         notes.append(_UNPROTECTED)
-        work(remaining, ledger.record, fenced=False)
+        work(remaining, collector.record, fenced=False)
 
-    results = ledger.results()
-    if not results and not ledger.problems:
-        if ledger.other_kernels:
-            hint = (
-                f"{did_you_mean(backend, ledger.other_kernels)} Its kernels: {', '.join(sorted(ledger.other_kernels))}"
-            )
+    results = collector.results()
+    if not results and not collector.problems:
+        if collector.other_kernels:
+            others = sorted(collector.other_kernels)
+            hint = f"{did_you_mean(backend, others)} Its kernels: {', '.join(others)}"
             raise BackendError(f"no kernel is named '{backend}'.{hint}.")
-        ledger.on_problem(f"backend '{backend}' has no kernel for {', '.join(job.ops or ['any op'])}")
-    elif ops is not None and not ledger.problems:
+        collector.on_problem(f"backend '{backend}' has no kernel for {', '.join(job.ops or ['any op'])}")
+    elif ops is not None and not collector.problems:
         for missing in sorted(set(job.ops or ()) - {each.op for each in results}):
-            ledger.on_problem(f"backend '{backend}' has no kernel for {missing}")
+            collector.on_problem(f"backend '{backend}' has no kernel for {missing}")
     if (
         case is not None
         and results
-        and not ledger.problems
+        and not collector.problems
         and not any(each.cases or each.declined or each.status == "skipped" for each in results)
     ):
         raise ArgumentError(f"check: no case is named {case!r}; a name looks like 'float32: width 7'")
-    return Report(backend, ledger.device, results, tuple(ledger.problems), tuple(notes), time.perf_counter() - started)
+    return Report(
+        backend, collector.device, results, tuple(collector.problems), tuple(notes), time.perf_counter() - started
+    )
 
 
 def assert_conforms(backend: str, **options: Any) -> Report:
@@ -162,46 +163,46 @@ def _is_on_the_cpu(job: Job, plugin: Plugin) -> bool:
     )
 
 
-def _only_here(job: Job, plugin: Plugin, ledger: Ledger) -> Job | None:
+def _only_here(job: Job, plugin: Plugin, collector: ResultCollector) -> Job | None:
     """The job for the ops that this program has defined itself, which a new interpreter does not know."""
-    if ledger.known_ops is None or ledger.device is None:
+    if collector.known_ops is None or collector.device is None:
         return None
-    unknown = [name for name in job.ops or list(OPS) if name not in ledger.known_ops]
+    unknown = [name for name in job.ops or list(OPS) if name not in collector.known_ops]
     served = [name for name in unknown if plugin.kernels(find_op(name))]
     return replace(job, ops=served) if served else None
 
 
-def _supervise(job: Job, ledger: Ledger, timeout: float | None, *, fork: bool) -> None:
+def _supervise(job: Job, collector: ResultCollector, timeout: float | None, *, fork: bool) -> None:
     """Run workers until one finishes. Each that dies costs the kernel that it was running, or else the sample."""
     while True:
-        ledger.start_worker()
+        collector.start_worker()
         worker, hung = Worker(job, fork=fork), False
         try:
-            while not ledger.finished:
-                limit = timeout if ledger.running or timeout is None else max(timeout, _OWN_WORK)
+            while not collector.finished:
+                limit = timeout if collector.running or timeout is None else max(timeout, _OWN_WORK)
                 if (event := worker.next_event(limit)) is None:
                     break
-                ledger.record(*event)
+                collector.record(*event)
         except TimeoutError:
             hung = True
         finally:
             how, output = worker.stop()
-        if ledger.finished:
+        if collector.finished:
             return
         what = f"gave no answer in {limit:g} s" if hung else f"ended with {how}"
         output = f"\n{output}" if output else ""
-        if ledger.sample is None:
-            ledger.on_problem(f"the process that loads the backend {what}{output}")
+        if collector.sample is None:
+            collector.on_problem(f"the process that loads the backend {what}{output}")
             return
-        index, sample = ledger.sample
-        if ledger.running and ledger.case:
+        index, sample = collector.sample
+        if collector.running and collector.case:
             hint = ", as it does on any access beyond a tensor" if "Segmentation" in how else ""
             message = f"its process {what}{hint}; the kernel's other cases did not run{output}"
-            ledger.on_failed("timeout" if hung else "crash", message)
-            job = replace(job, done=index, dropped=(*job.dropped, ledger.case[:2]))
+            collector.on_failed("timeout" if hung else "crash", message)
+            job = replace(job, done=index, dropped=(*job.dropped, collector.case[:2]))
         else:
-            suspect = f"; the last kernel to run was {ledger.case[1]}" if ledger.case else ""
-            ledger.on_problem(f"{sample}: outside any kernel, the process {what}{suspect}{output}")
-            if ledger.case is None:  # no kernel is to blame, so the next worker would fare no better
+            suspect = f"; the last kernel to run was {collector.case[1]}" if collector.case else ""
+            collector.on_problem(f"{sample}: outside any kernel, the process {what}{suspect}{output}")
+            if collector.case is None:  # no kernel is to blame, so the next worker would fare no better
                 return
-            job = replace(job, done=index + 1, dropped=(*job.dropped, ledger.case[:2]))
+            job = replace(job, done=index + 1, dropped=(*job.dropped, collector.case[:2]))

@@ -72,9 +72,9 @@ class Report:
         return {"ok": self.ok, "backend": self.backend, "device": self.device, "seconds": self.seconds, **lists}
 
     def __str__(self) -> str:
-        rows = [(each.op, each.kernel, each.status, each.summary) for each in self.results]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        from .._tables import as_text
+
+        table = as_text(None, [(each.op, each.kernel, each.status, each.summary) for each in self.results])
         return "\n\n".join(filter(None, [table, findings(self)]))
 
 

@@ -14,9 +14,11 @@ from typing import Any, NoReturn
 import torch
 
 from .._calling.placement import current_device
-from .._contracts.op import OPS, Op
 from .._errors import NoKernelError, PluginWarning
-from .._plugins.call import shown
+from .._measure.trial import Declined, Fault
+from .._ops.arguments import map_tensors, tensors
+from .._ops.op import OPS, Op
+from .._plugins.call import listed
 from .._plugins.records import canonical
 from .._plugins.registration import Registered
 from .._plugins.registry import plugins
@@ -27,9 +29,8 @@ from .._selection.ranking import ranking, reference_kernel
 from .._specs import spec_of
 from .._torch import without_autocast
 from ._cases import Case, Recipe, Sample, case_name, is_case_of, recipes
-from ._memory import Placement
-from ._tensors import mapped, tensors
-from ._trial import Declined, Fault, Trial
+from ._guards import Placement
+from ._trial import GuardedTrial
 
 Emit = Callable[..., None]  # an event's name, then its values, which JSON can hold
 
@@ -113,15 +114,15 @@ def _survey(job: Job, device: torch.device, emit: Emit) -> dict[Op, list[Registe
     """The kernels that this device can run, by op."""
     name, _, kernel_name = job.backend.partition("/")
     plugin = plugins()[name]
-    listed = {op: plugin.kernels(op) for op in list(OPS.values()) if job.ops is None or op.name in job.ops}
+    offered = {op: plugin.kernels(op) for op in list(OPS.values()) if job.ops is None or op.name in job.ops}
     if plugin.broken:
         emit("problem", f"backend '{name}' is unavailable: {plugin.broken}")
         return {}
     served: dict[Op, list[Registered]] = {}
-    for op, kernels in listed.items():
+    for op, kernels in offered.items():
         contenders = ranking(op, device, (name,)).contenders if kernels else ()
-        whole_backend = next((each.out for each in contenders if each.registered is None), None)
-        outs = {each.registered: each.out for each in contenders}
+        whole_backend = next((each.excluded_because for each in contenders if each.registered is None), None)
+        outs = {each.registered: each.excluded_because for each in contenders}
         for registered in kernels:
             kernel = registered.kernel
             chosen = not kernel_name or canonical(kernel.id) == job.backend
@@ -146,10 +147,9 @@ def _steps(job: Job, op: Op, kernels: list[Registered], emit: Emit) -> list[tupl
 
 
 def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -> None:
-    specs = mapped(case.arguments, lambda _, tensor: spec_of(tensor), packed=False)  # type: ignore[arg-type,return-value]
-    inputs = ", ".join(f"{name}={shown(value)}" for name, value in specs.items() if value is not None)
+    inputs = listed(map_tensors(case.arguments, lambda _, tensor: spec_of(tensor), packed=False))
     emit("case", case.truth.op.name, registered.kernel.id, case.name, inputs)
-    trial = Trial(registered.kernel, case, placement, lambda running: emit("running", running))
+    trial = GuardedTrial(registered.kernel.id, case, placement, lambda running: emit("running", running))
     try:
         trial.forward()
         empty = any(not each.numel() for _, each in tensors(case.arguments, packed=True))
@@ -157,7 +157,15 @@ def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -
     except Declined as reason:
         emit("declined", str(reason))
     except Fault as fault:
-        emit("failed", fault.kind, str(fault))
+        emit("failed", fault.kind, f"{fault}{_place(fault.__cause__)}")
+
+
+def _place(error: BaseException | None) -> str:
+    """The innermost line that is neither the core's nor torch's."""
+    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    theirs = [each for each in frames if not each.filename.startswith(ours)]
+    return f"\nat {theirs[-1].filename}:{theirs[-1].lineno}, in {theirs[-1].name}" if theirs else ""
 
 
 def serve(job: Job, channel: int) -> NoReturn:

@@ -6,7 +6,7 @@ import torch
 import kernel_core as kc
 from kernel_core._cli.notation import parse_call
 from kernel_core._cli.workloads import MODEL_CALLS, check_feasible
-from kernel_core._contracts.op import OPS
+from kernel_core._ops.op import OPS
 
 
 def right(x):

@@ -153,4 +153,4 @@ def test_ctrl_c_ends_quietly(cli, add_backend):
 
 
 def test_the_library_does_not_import_the_terminal_library(run_python):
-    assert run_python("import sys, kernel_core, kernel_core._timing; print('rich' in sys.modules)") == "False\n"
+    assert run_python("import sys, kernel_core, kernel_core._measure.timing; print('rich' in sys.modules)") == "False\n"

@@ -43,8 +43,8 @@ def costing(monkeypatch):
         now[0] += 0.00201  # a turn, and more than rounding can take off it, so that every turn is one call
         return now[0]
 
-    monkeypatch.setattr("kernel_core._timing.perf_counter", clock)
-    monkeypatch.setattr("kernel_core._profiles.tuning.monotonic", lambda: now[0])
+    monkeypatch.setattr("kernel_core._measure.timing.perf_counter", clock)
+    monkeypatch.setattr("kernel_core._measure.tuning.tune.monotonic", lambda: now[0])
 
     def wrap(seconds, fn=lambda x: x.softmax(-1)):
         @wraps(fn)

@@ -320,7 +320,7 @@ PROGRAM = """
             print(trace.records[0].backend)
         except kc.NoKernelError as error:
             print("not installed" in str(error))
-    assert "kernel_core._profiles.tuning" not in sys.modules
+    assert "kernel_core._measure" not in sys.modules
 """
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kernel_core as kc
-from kernel_core._profiles import copies
+from kernel_core._measure.tuning import workload
 from kernel_core._selection.process import find_op
 from kernel_core._selection.ranking import reference_kernel
 from kernel_core.testing import samples
@@ -263,8 +263,8 @@ def test_calls_under_autocast_are_tuned_in_the_dtype_that_kernels_get(add_backen
 
 
 def test_weights_are_not_copied_and_only_a_few_calls_are_held(path, monkeypatch):
-    copied, twin = [], copies.twin
-    monkeypatch.setattr(copies, "twin", lambda tensor: copied.append(tensor.shape) or twin(tensor))
+    copied, copy = [], workload.copy_with_layout
+    monkeypatch.setattr(workload, "copy_with_layout", lambda tensor: copied.append(tensor.shape) or copy(tensor))
     storages = []
 
     def model():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kernel_core as kc
-from kernel_core._contracts.inputs import Inputs
+from kernel_core._ops.samples import Inputs
 from kernel_core._selection.process import find_op
 from kernel_core.testing._cases import recipes
 

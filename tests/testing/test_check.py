@@ -13,7 +13,7 @@ from torch import Tensor
 
 import kernel_core as kc
 from kernel_core._cli import main
-from kernel_core._contracts.op import OPS
+from kernel_core._ops.op import OPS
 from kernel_core.testing import assert_conforms, check
 
 F32 = [torch.float32]
@@ -107,7 +107,7 @@ def test_a_kernel_for_other_hardware_is_skipped_and_alone_is_no_pass(add_backend
 
 def test_without_the_reference_it_says_once_what_to_install(add_backend, monkeypatch):
     add_backend("acme", kernel())
-    monkeypatch.setattr("kernel_core._selection.ranking.enabled_plugins", list)
+    monkeypatch.setattr("kernel_core._selection.ranking.references", list)
     (problem,) = check("acme").problems
     assert "cpu-ref" in problem.replace("_", "-")
 

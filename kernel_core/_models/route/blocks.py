@@ -10,6 +10,7 @@ from ..._calling.queries import explain
 from ..._plugins.records import SCOPE
 from ..._quantized import QuantizedWeight
 from ..._selection import scope
+from ..._selection.pinned import PinnedRanking
 from ..._selection.policy import ops_named
 from ..._selection.process import find_op, process_layer
 from ..._selection.ranking import ranking
@@ -107,12 +108,11 @@ def best_way(block: str, arguments: tuple[Any, ...]) -> Callable[..., Tensor]:
     }
     for op in (*inside, *products):
         inner = ranking(find_op(op), device, None)
-        if inner.guide:
-            # Only the steps call the last op, so a profile that pins it was made on them.
-            if op == inside[-1] and not wanted and inner.guide.pins_against(kernel.backend):
-                return steps
-            inner = inner.guide.unlisted.ranking
-        first = next((each for each in inner.contenders if each.out is None), None)
+        # Only the steps call the last op, so a profile that pins it was made on them.
+        pinned = isinstance(inner, PinnedRanking) and inner.lookup.pins_against(kernel.backend)
+        if pinned and op == inside[-1] and not wanted:
+            return steps
+        first = next((each for each in inner.contenders if each.excluded_because is None), None)
         if first is None or op in named:
             return steps
         preferred = bool(first.names & inner.asked_for) and not wanted

@@ -11,10 +11,10 @@ from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ... import _cache
+from ..._layers.replacement import Mismatch, Replacement, is_patched
 from ..._selection import scope
 from ..._torch import any_autocast, interception, module_tables
 from ...stored import stored
-from ..replacement import Mismatch, Replacement, is_patched
 from .blocks import best_way
 from .cache import Store, release, store_for
 from .layers import Arguments, Code, Parts, Watch, arguments_of, constants_of, inventory, settings_of

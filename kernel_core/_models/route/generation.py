@@ -22,10 +22,10 @@ from transformers.generation.logits_process import (
 from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from ..._layers.replacement import Mismatch, Replacement, is_patched
 from ..._torch import GLOBAL_HOOK_TABLES, hook_tables
 from ...stored import stored
 from ..probes import agree
-from ..replacement import Mismatch, Replacement, is_patched
 from .forward import Route
 from .steps import Stepper
 

@@ -10,13 +10,13 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._layers.packed import PackedWeight
+from ..._layers.replacement import Mismatch, is_patched
 from ..._quantized import QuantizedWeight
 from ..._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables, module_tables
 from ...stored import stored
 from ..attention_functions import has_foreign_hooks
 from ..mlps import GatedMLP
 from ..norms import Norm
-from ..replacement import Mismatch, is_patched
 from ..rewiring import globals_read
 
 # What the decoder's own forward reads from its config on each call.

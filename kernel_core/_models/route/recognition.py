@@ -11,11 +11,11 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ..._layers.replacement import Mismatch, Replacement, is_patched
 from ..linears import Linear
 from ..mlps import GatedMLP
 from ..norms import Norm
 from ..probes import WIDTH, agree, noise, probing, random_linear, stand_in
-from ..replacement import Mismatch, Replacement, is_patched
 from ..rotary import Rotary
 from .forward import INPUTS, Names, Route
 from .generation import Generate, check_loop

@@ -11,9 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from ... import _cache
-from ..._calling.plan import Plan
+from ..._calling.plan import Plan, traces
 from ..._calling.signature import signature
-from ..._calling.trace import active
 from ..._errors import KernelUnavailable
 from ..._selection.process import find_op
 from ..._specs import MAX_ALIGNMENT
@@ -27,7 +26,7 @@ class Repeats:
     def begin(self) -> bool:
         """Starts a token. False if a trace must see each call."""
         self._plans.clear()
-        return not active.get()
+        return not traces.get()
 
     def call(self, place: int, way: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
         # The hidden states are a kernel's output: new and contiguous, but wherever that kernel chose to put them.

@@ -1,7 +1,6 @@
 """One workload, verified and then timed beside eager torch and `torch.compile`."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor
 
 import kernel_core as kc
+from kernel_core._measure.timing import time_in_turns
+from kernel_core.testing import assert_near
 
 from . import models
 from .peers import PEERS
@@ -35,7 +36,8 @@ class Timing:
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes a second, read and written together."""
     source = torch.ones(2**28 if device.type == "cuda" else 2**16, dtype=torch.uint8, device=device)
-    return 2 * source.nbytes / _on_the_device([partial(torch.empty_like(source).copy_, source)] * 4, device)
+    copies = [partial(torch.empty_like(source).copy_, source)] * 4
+    return 2 * source.nbytes * len(copies) / _median_seconds({"copy": _as_a_graph(copies, device)}, device)["copy"]
 
 
 def measure(workload: models.Workload, backend: str, device: torch.device) -> Timing:
@@ -59,13 +61,16 @@ def measure(workload: models.Workload, backend: str, device: torch.device) -> Ti
     rivals: dict[str, Callable[..., Any]] = {"eager torch": peer, "torch.compile": compiled}
     for name, rival in rivals.items():
         for mine, theirs in zip(results, _step(rival, dense[0]), strict=True):
-            if not (mine.float() - theirs.float()).abs().max() <= _AGREEMENT * theirs.abs().max():
-                raise AssertionError(f"a result differs from that of {name}")
+            try:
+                assert_near(mine, theirs, _AGREEMENT * float(theirs.abs().max()))
+            except AssertionError as error:
+                raise AssertionError(f"a result differs from that of {name}: {error}") from None
 
     contestants: dict[str, Any] = {"ours": (function, ours), "eager": (peer, dense), "compiled": (compiled, dense)}
     runs = {name: [partial(_step, run, each) for each in copies] for name, (run, copies) in contestants.items()}
-    on_the_device = {name: _on_the_device(each, device) for name, each in runs.items()}
-    from_python = {name: _median_seconds(partial(_all, each), device) / len(each) for name, each in runs.items()}
+    graphs = _median_seconds({name: _as_a_graph(each, device) for name, each in runs.items()}, device)
+    calls = _median_seconds({name: partial(_all, each) for name, each in runs.items()}, device)
+    on_the_device, from_python = ({name: each[name] / len(ours) for name in runs} for each in (graphs, calls))
     return Timing(trace.records[0].name, moved, on_the_device, from_python)
 
 
@@ -98,10 +103,10 @@ def _all(runs: Sequence[Run]) -> None:
         run()
 
 
-def _on_the_device(runs: Sequence[Run], device: torch.device) -> float:
+def _as_a_graph(runs: Sequence[Run], device: torch.device) -> Run:
     """Capturing also shows that the calls never wait for the device."""
     if device.type != "cuda":
-        return _median_seconds(partial(_all, runs), device) / len(runs)
+        return partial(_all, runs)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -109,16 +114,10 @@ def _on_the_device(runs: Sequence[Run], device: torch.device) -> float:
     torch.cuda.synchronize()
     with torch.cuda.graph(graph, stream=stream):
         _all(runs)
-    return _median_seconds(graph.replay, device) / len(runs)
+    return graph.replay
 
 
-def _median_seconds(run: Run, device: torch.device) -> float:
-    rounds, calls = (7, 20) if device.type == "cuda" else (1, 1)
-    times = []
-    for _ in range(rounds):
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        _all([run] * calls)
-        torch.get_device_module(device).synchronize()
-        times.append((time.perf_counter() - start) / calls)
-    return statistics.median(times)
+def _median_seconds(runs: dict[str, Run], device: torch.device) -> dict[str, float]:
+    rounds, turn = (7, 0.002) if device.type == "cuda" else (1, 0.0)
+    times = time_in_turns(runs, device, rounds=rounds, turn_seconds=turn)
+    return {name: statistics.median(each) for name, each in times.items()}

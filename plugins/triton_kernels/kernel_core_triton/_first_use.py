@@ -169,9 +169,13 @@ def _results(function: Callable[..., Any], call: dict[str, Any]) -> dict[str, Te
 
 
 def _is_close(found: Tensor, true: Tensor, allowed: float) -> bool:
-    if found.shape != true.shape or not true.numel():
-        return found.shape == true.shape
-    error, peak = (found.detach().cpu().double() - true.detach()).abs().max(), true.detach().abs().max()
+    from kernel_core.testing import assert_near
+
+    peak = float(true.detach().abs().max()) if true.numel() else 0.0
     # The gradients of very narrow rows cancel to nothing. In a wide softmax, this floor would exceed most true values.
     floor = 1e-5 if true.numel() <= _FEW_VALUES else 0.0
-    return bool(error <= allowed * peak + floor)
+    try:
+        assert_near(found, true, allowed * peak + floor)
+    except AssertionError:
+        return False
+    return True

@@ -1,0 +1,150 @@
+"""What takes the place of a method on one module. The module, its class and its weights stay as they are."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, ClassVar
+
+from torch import nn
+
+from .._selection.settings import Use
+from .._torch import REPLICATE
+from ..stored import stored
+
+RECORD = "_kernel_core_record"
+
+
+@stored
+@dataclass(frozen=True)
+class Record:
+    """What `kernelize` leaves on the model that it was given. `left` holds (module's name, subject, reason)."""
+
+    left: tuple[tuple[str, str, str], ...] = ()
+    skipped: tuple[str, ...] = ()
+    quantize: str | None = None
+    registry: Use | None = None
+
+
+class Mismatch(Exception):
+    """Why a module is left alone."""
+
+
+@stored
+class Replacement:
+    """An instance attribute that hides the class's method, and calls it for whatever it cannot do itself.
+
+    Weights are looked up on each call, so a copy, a move or a load needs no bookkeeping.
+    """
+
+    attribute = "forward"
+    reported: ClassVar[bool] = True
+    kind: ClassVar[str] = "model"
+    # The scope that holds the model's kernel registry. Every replacement enters it, so it is in force in any thread,
+    # in a call of one submodule, and in a checkpoint's recomputation.
+    registry: Use | None = None
+    _scoped: Callable[..., Any] | None = None
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._probed = type(module).forward
+
+    def current(self) -> bool:
+        """Whether the class's code is still what was probed: users patch classes, and assign `__class__`."""
+        return type(self.module).forward is self._probed
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self.module).forward is not self._probed:
+            return (self.own if self.registry is None else self.registry(self.own))(*args, **kwargs)
+        if self._scoped is None:
+            return self.run(*args, **kwargs)
+        return self._scoped(*args, **kwargs)
+
+    def own(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The module's own code."""
+        return getattr(type(self.module), self.attribute)(self.module, *args, **kwargs)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.own(*args, **kwargs)
+
+    def describe(self) -> str:
+        return "its own code, with the kernel registry"
+
+    def carry(self, registry: Use | None) -> None:
+        self.registry, self._scoped = registry, None if registry is None else registry(self.run)
+
+    # Transformers reads a method's signature to learn which arguments a model takes.
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(type(self.module), self.attribute).__get__(self.module))
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads it."""
+        code: CodeType = getattr(type(self.module), self.attribute).__code__
+        return code
+
+    @property
+    def __name__(self) -> str:
+        return self.attribute
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Attributes with a leading underscore are derived from the others."""
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return state if self.current() else state | {"_probed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._probed = type(state["module"]).forward
+        vars(self).update(state)
+        self.carry(self.registry)
+
+
+@stored
+class Replicator(Replacement):
+    """Gives nn.DataParallel replicas that run their own code: a replacement would run the original's weights."""
+
+    attribute = REPLICATE
+    reported = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        replica = self.own(*args, **kwargs)
+        for name in [name for name, value in vars(replica).items() if isinstance(value, Replacement)]:
+            del vars(replica)[name]
+        return replica
+
+
+@stored
+class Method(Replacement):
+    """`function(module, ...)` in the place of a method."""
+
+    reported = False
+
+    def __init__(self, module: nn.Module, attribute: str, function: Callable[..., Any]) -> None:
+        super().__init__(module)
+        self.attribute, self.function = attribute, function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module, *args, **kwargs)
+
+
+def override(module: nn.Module, attribute: str, function: Callable[..., Any]) -> None:
+    if not is_patched(module, attribute):
+        vars(module)[attribute] = Method(module, attribute, function)
+
+
+def install(replacement: Replacement) -> None:
+    for each in (replacement, Replicator(replacement.module)):
+        vars(each.module)[each.attribute] = each
+
+
+# Makes the replacement for any module like the one that was probed.
+Recipe = Callable[[nn.Module], Replacement]
+
+
+def replacements_on(module: nn.Module) -> list[Replacement]:
+    return [each for each in vars(module).values() if isinstance(each, Replacement) and each.reported]
+
+
+def is_patched(module: nn.Module, attribute: str = "forward") -> bool:
+    """Whether someone else has set the method on this instance."""
+    return attribute in vars(module) and not isinstance(vars(module)[attribute], Replacement)

@@ -1,0 +1,1 @@
+"""`tune`: making a profile by measurement."""

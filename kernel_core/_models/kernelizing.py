@@ -1,0 +1,66 @@
+"""`kernelize` and `restore`, as users call them."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeVar
+
+from torch import nn
+
+from .._errors import ArgumentError, bad_argument, kind_of, warn_caller
+from .._layers.packed import BITS
+from .._layers.replacement import RECORD, Record
+from .._selection.settings import Kernels, Use, layer_of
+from .._transformers.recognition import holds_pretrained, transformers_problem
+from .changes import Skip, change, is_quantized, undo
+from .reports import checked_model
+
+_M = TypeVar("_M", bound=nn.Module)
+
+
+def kernelize(
+    model: _M,
+    *,
+    quantize: Literal["int8", "int4"] | None = None,
+    skip: Skip | Iterable[Skip] = (),
+    kernel_registry: Kernels = (),
+) -> _M:
+    """Change this one model, in place, to call ops, and return it. `report` tells what was done.
+
+    `quantize` rounds the weights of linear layers and frees the float ones, for good. `skip` spares modules, with all
+    that is inside them: give names ("lm_head", "layers.0", "*.down_proj"), classes or the modules themselves.
+    `kernel_registry` ranks ahead of every other kernel while this model runs.
+
+    A second call looks the model over again, and keeps the earlier `skip` and `kernel_registry` unless it has its own.
+    """
+    checked_model(model, "kernelize")
+    inner = getattr(model, "_orig_mod", None)  # torch.compile's wrapper
+    if isinstance(inner, nn.Module):
+        kernelize(inner, quantize=quantize, skip=skip, kernel_registry=kernel_registry)
+        return model
+    if quantize is not None and (not isinstance(quantize, str) or quantize not in BITS):
+        raise bad_argument("quantize", kind_of(quantize), "'int8', 'int4' or None", of="kernelize")
+    earlier: Record = vars(model).get(RECORD, Record())
+    if quantize and earlier.quantize not in (None, quantize) and any(map(is_quantized, model.modules())):
+        raise ArgumentError(
+            f"kernelize: the model is already quantized to {earlier.quantize}, so it cannot become {quantize}. "
+            "Load the float model again."
+        )
+    if holds_pretrained(model) and (problem := transformers_problem()):
+        if quantize:
+            raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
+        warn_caller(f"kernelize can replace only some of this model, which will be slower: {problem}", UserWarning)
+    layer = layer_of("kernelize", kernels=kernel_registry)
+    _register_quantizer(model, quantize is not None)
+    return change(model, quantize, skip, Use(layer) if layer.kernels else None)
+
+
+def restore(model: _M) -> _M:
+    """Undo `kernelize`, and return the model. Quantized layers stay quantized."""
+    checked_model(model, "restore")
+    _register_quantizer(model, False)
+    return undo(model)
+
+
+def _register_quantizer(model: nn.Module, quantizing: bool) -> None:
+    """A quantized model of Transformers' carries one."""
+    if holds_pretrained(model) and (quantizing or any(map(is_quantized, model.modules()))):
+        from . import loading  # noqa: F401

@@ -1,0 +1,1 @@
+"""What an op is, and how one is declared. `builtin/` holds our own declarations."""

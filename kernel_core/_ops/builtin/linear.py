@@ -1,0 +1,130 @@
+"""Linear layers, with dense and with quantized weights."""
+
+from math import inf, nan
+from typing import Annotated, Unpack
+
+import torch
+from torch.nn.functional import pad
+
+from ..._quantized import QuantizedWeight, quantize
+from ..arguments import Arguments
+from ..checks import (
+    bad_shape,
+    check_rank,
+    check_shape,
+    last_dimension,
+)
+from ..declaration import declare
+from ..op import Output
+from ..parameters import FLOATS, A, Floats, Options
+from ..samples import Inputs, Samples, having, sized
+from ..tolerance import dot_product_slack
+
+
+def _layer(t: Inputs, rows: int, inputs: int, outputs: int) -> Arguments:
+    return dict(x=t(rows, inputs), weight=t(outputs, inputs, scale=max(inputs, 1) ** -0.5))
+
+
+_DENSE: Samples = {
+    "SmolLM2-135M decode": lambda t: _layer(t, 1, 576, 1536),
+    "SmolLM2-135M prefill": lambda t: _layer(t, 70, 1536, 576),
+    "Llama-2-7B down projection": lambda t: _layer(t, 2, 11_008, 48),
+    "BERT with a bias": lambda t: dict(_layer(t, 1, 384, 384), x=t(2, 9, 384), bias=t(384)),
+    "whole tiles": lambda t: _layer(t, 128, 256, 128),
+    "one dimension": lambda t: dict(_layer(t, 1, 40, 9), x=t(40), bias=t(9)),
+    "bias of another dtype": lambda t: dict(_layer(t, 3, 64, 20), bias=t(40, dtype=t.other)[::2]),
+    "weight of another dtype": lambda t: dict(x=t(3, 64), weight=t(20, 64, dtype=t.other)),
+    "GPT-2 transposed weight": lambda t: dict(x=t(3, 96), weight=t(96, 40).T, bias=t(40)),
+    "transposed input": lambda t: dict(_layer(t, 5, 64, 20), x=t(64, 5).T),
+    "slice of a fused QKV": lambda t: dict(_layer(t, 1, 65, 20), x=t(2, 4, 3 * 65)[:, 1:, 65:130]),
+    "an outlier feature": lambda t: dict(_layer(t, 3, 96, 20), x=having(t(3, 96), 2000, (..., 7))),
+    "terms of one sign": lambda t: dict(x=t(2, 4096, mean=3), weight=t(17, 4096, scale=0.01, mean=0.05)),
+    "a row of zeros": lambda t: dict(_layer(t, 3, 64, 20), x=having(t(3, 64), 0, 1)),
+    "zero rows": lambda t: _layer(t, 0, 64, 8),
+    "zero inputs": lambda t: dict(_layer(t, 3, 0, 8), bias=t(8)),
+    "zero outputs": lambda t: _layer(t, 3, 64, 0),
+    "NaN": lambda t: dict(_layer(t, 4, 67, 20), x=having(t(4, 67), nan, (0, 0), (2, 66))),
+    **sized("inputs", lambda t, n: _layer(t, 2, n, 5), (1, 7, 16, 31, 32, 33, 65, 129, 352)),
+    **sized("outputs", lambda t, n: dict(_layer(t, 1, 64, n), bias=t(n)), (1, 15, 16, 17, 63, 65, 129)),
+    **sized("rows", lambda t, n: dict(_layer(t, n, 72, 67), bias=t(67)), (2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 130)),
+}
+
+
+def _outputs(given: Arguments) -> list[Output]:
+    check_rank(given, "weight", "outputs", "inputs")
+    x, (outputs, inputs), width = given["x"], given["weight"].shape, last_dimension(given, "x")
+    if inputs != width:
+        raise bad_shape(given, "weight", f"[outputs, {width}], to match the last dimension of x")
+    check_shape(given, "bias", (outputs,), "one for each row of weight")
+    return [((*x.shape[:-1], outputs), x.dtype)]
+
+
+@declare(
+    "linear",
+    body=False,
+    outputs=_outputs,
+    slack=lambda arguments, dtype: dot_product_slack(arguments["x"], arguments["weight"].T, dtype),
+    autocast="lower",
+    samples={**_DENSE, "infinity": lambda t: dict(_layer(t, 3, 67, 20), x=having(t(3, 67), inf, (1, 66)))},
+)
+def linear(x: Annotated[A, FLOATS], weight: Floats, bias: Floats | None = None, **options: Unpack[Options]) -> A:
+    """`x @ weight.T + bias`."""
+
+
+def _quantized(names: list[str], bits: int, group_size: int = 32, *, quantize_input: bool = False) -> Samples:
+    def of(name: str) -> Samples:
+        def build(t: Inputs) -> Arguments:
+            given = _DENSE[name](t)
+            return dict(given, weight=quantize(given["weight"], bits, group_size), quantize_input=quantize_input)
+
+        label = f"int{bits}" + f" groups of {group_size}" * (group_size != 32) + " rounded input" * quantize_input
+        return {f"{label}, {name}": build}
+
+    return {label: build for name in names for label, build in of(name).items()}
+
+
+def _quantized_slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
+    x, quantized = arguments["x"], arguments["weight"]
+    weight = quantized.dequantize(torch.float64).T
+    slack = dot_product_slack(x, weight, dtype)
+    if dtype.itemsize == 2:
+        # Matrix units take the dequantized weight in the input's dtype: one independent rounding for each term.
+        slack = slack + torch.finfo(dtype).eps * (x.square() @ weight.square()).sqrt()
+    if arguments["quantize_input"] and x.numel():
+        # Each input moves by up to half of its group's step. Allow six deviations of the sum of those uniform errors.
+        size = quantized.group_size
+        steps = pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)).abs().amax(-1) / 127
+        steps = steps.repeat_interleave(size, -1)[..., : x.shape[-1]]
+        slack = slack + 6 * (steps.square() / 12 @ weight.square()).sqrt()
+    return slack
+
+
+_ALL = [name for name in _DENSE if "weight" not in name]
+_FEW = ["SmolLM2-135M decode", "inputs 352", "rows 17"]
+
+
+@declare(
+    "quantized_linear",
+    body=False,
+    outputs=_outputs,
+    slack=_quantized_slack,
+    autocast=("lower", ["x"]),
+    samples={
+        **_quantized(_ALL, 8),
+        **_quantized(_ALL, 4),
+        **_quantized(_ALL, 8, quantize_input=True),
+        **_quantized(_ALL, 4, quantize_input=True),
+        **_quantized(_FEW, 4, 128),
+        **_quantized(_FEW, 8, 64, quantize_input=True),
+        **_quantized(_FEW, 4, 24, quantize_input=True),
+    },
+)
+def quantized_linear(
+    x: Annotated[A, FLOATS],
+    weight: QuantizedWeight,
+    bias: Floats | None = None,
+    *,
+    quantize_input: bool = False,
+    **options: Unpack[Options],
+) -> A:
+    """`linear` with a weight from `quantize`. `quantize_input` lets the kernel round `x` to int8 in each group."""

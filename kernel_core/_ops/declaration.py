@@ -1,0 +1,117 @@
+"""How an op is declared, ours and an outsider's alike."""
+
+import inspect
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from .._errors import ArgumentError, bad_argument, kind_of
+from .arguments import Arguments
+from .op import OPS, Autocast, Op, Outputs, Perturbation, Slack
+from .parameters import Parameter, is_tensor_hint, parameters_of
+from .samples import declared_samples
+from .tolerance import declared_tolerance
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+Rule = Literal["keep", "lower", "widest", "float32"]
+
+
+def declare(
+    name: str,
+    *,
+    samples: Iterable[Any] | Mapping[str, Any] | Callable[..., Any] | None = None,
+    tolerance: object = None,
+    mutates: Iterable[str] = (),
+    autocast: Rule | tuple[Rule, Sequence[str]] | tuple[Rule, Sequence[str], str] | None = None,
+    outputs: Outputs | None = None,
+    check_data: Callable[[Arguments], None] | None = None,
+    slack: Slack | None = None,
+    perturb_inputs: Perturbation | None = None,
+    round_inputs: Callable[[Arguments], Arguments] | None = None,
+    body: bool = True,
+) -> Callable[[_F], _F]:
+    """Make an annotated, deterministic torch function an op named "namespace::name". Its body is the reference.
+
+    `samples` are inputs for the conformance suite: a list, a dict by name, or a function (of nothing, or of a dtype)
+    that returns either. Each is a tuple of arguments, a dict of them, or a function of `t` that returns one, where
+    `t(*shape)` draws a tensor in the dtype under test. `tolerance` is `(rtol, atol)`, or a dict of those by dtype.
+    `mutates` names the tensors that the op writes to. `autocast` is a rule for all floating arguments, or (rule,
+    names), or (rule, names, the aten op whose widening it follows); without it, the reference serves such calls.
+
+    The next five take the arguments as a dict. `outputs` raises `ArgumentError` if their shapes and dtypes do not fit,
+    and returns a (shape, dtype) for each result. `check_data` looks at their values, on a CPU. For the oracle, in
+    float64: `slack` gives the absolute error that they justify beyond the tolerance; for a chain of steps,
+    `perturb_inputs` instead adds random errors as large as a kernel's own; and `round_inputs` performs a rounding that
+    is part of the op's meaning. With `body=False` the function is a signature, and a reference backend defines it.
+    """
+    if not isinstance(mutates, Iterable | None):
+        raise bad_argument("mutates", kind_of(mutates), "names of tensor parameters", of="define_op")
+    written = (mutates,) if isinstance(mutates, str) else tuple(mutates or ())
+    functions: dict[str, Any] = dict(
+        outputs=outputs, check_data=check_data, slack=slack, perturb_inputs=perturb_inputs, round_inputs=round_inputs
+    )
+    for option, given in functions.items():
+        if not callable(given) and (given is not None or (option == "outputs" and not body)):
+            raise bad_argument(option, kind_of(given), "a function of the arguments", of="define_op")
+
+    def register(fn: _F) -> _F:
+        if not callable(fn):
+            raise bad_argument("body", kind_of(fn), "a function", of="define_op")
+        if name in OPS and (earlier := _origin(OPS[name].declaration)) != _origin(fn):
+            raise ArgumentError(f"define_op: {name} is already defined, by {earlier}; choose another name")
+        try:
+            signature = inspect.signature(fn, eval_str=True)
+        except NameError as error:
+            raise ArgumentError(f"{name}: an annotation cannot be resolved: {error}") from None
+        parameters = parameters_of(signature, name)
+        _require_tensors("mutates", written, parameters, name)
+        OPS[name] = Op(
+            name,
+            declaration=fn,
+            body=fn if body else None,
+            parameters=parameters,
+            returns=_count_returns(signature.return_annotation, name),
+            mutates=written,
+            autocast=_autocast(autocast, [each for each in parameters if each.name not in written], name),
+            tolerance=declared_tolerance(tolerance),
+            samples=declared_samples(samples, parameters),
+            **functions,
+        )
+        return fn
+
+    return register
+
+
+def _origin(fn: Callable[..., Any]) -> str:
+    """A function may define its op again, as when a notebook's cell is run twice."""
+    return f"{getattr(fn, '__module__', '')}.{getattr(fn, '__qualname__', type(fn).__name__)}"
+
+
+def _require_tensors(option: str, names: Iterable[str], parameters: Sequence[Parameter], op: str) -> None:
+    tensors = [each.name for each in parameters if each.kind == "tensor"]
+    for unknown in set(names) - set(tensors):
+        raise bad_argument(option, repr(unknown), f"tensor parameters of {op}: {tensors}", of="define_op")
+
+
+def _autocast(given: Any, read: Sequence[Parameter], op: str) -> Autocast | None:
+    if given is None:
+        return None
+    detailed = isinstance(given, tuple) and len(given) in (2, 3) and isinstance(given[1], (list, tuple))
+    rule, names, *aten_op = given if detailed else (given, [each.name for each in read if each.kind == "tensor"])
+    if rule not in typing.get_args(Rule):
+        raise bad_argument("autocast", kind_of(rule), "'keep', 'lower', 'widest' or 'float32'", of="define_op")
+    _require_tensors("autocast", names, read, op)
+    lists = [each.name for each in read if each.many and each.name in names]
+    if lists and rule != "keep":
+        expected = f"'keep' or None, since the list of tensors '{lists[0]}' cannot be cast"
+        raise bad_argument("autocast", repr(rule), expected, of="define_op")
+    return Autocast(rule, tuple(names), *aten_op)
+
+
+def _count_returns(hint: object, op: str) -> int:
+    if hint is None or is_tensor_hint(hint):
+        return 0 if hint is None else 1
+    results = typing.get_args(hint)
+    if typing.get_origin(hint) is tuple and len(results) > 1 and all(map(is_tensor_hint, results)):
+        return len(results)
+    raise ArgumentError(f"{op}: annotate the result as Tensor, as a tuple of two or more Tensors, or as None")
