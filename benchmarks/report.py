@@ -1,7 +1,6 @@
-"""Print the tables and targets of a file of results, draw its chart, and put them in the docs."""
+"""Print the tables and targets of a file of results, draw its chart, and put the tables and chart in the docs."""
 
 import argparse
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -12,7 +11,16 @@ from .measuring import Result
 from .results import DEFAULT_PATH, ROOT, Results, load
 from .scaling import Growth
 
-_SECTION = re.compile(r"(?<=<!-- benchmarks.report: start -->\n).*(?=<!-- benchmarks.report: end -->)", re.DOTALL)
+_PAGE_HEAD = """\
+# The speed of each op
+
+`python -m benchmarks.report --docs` writes this page. [Performance](../performance.md#ops) has the method.
+
+![Each op's speed beside eager torch and torch.compile](ops.png)"""
+
+
+def _of_models(results: Results) -> list[Result]:
+    return [each for each in results.timed() if each.phase != "large"]
 
 
 def mean_speedup(results: Sequence[Result]) -> float:
@@ -59,7 +67,7 @@ def targets(results: Results) -> Iterator[list[str]]:
 
     rows: list[list[str]] = []
     timed, times = results.timed(), "{:.2f}x".format
-    if of_models := [each for each in timed if each.phase != "large"]:
+    if of_models := _of_models(results):
         mean, ops = mean_speedup(of_models), len({each.op for each in of_models})
         rows.append(["geometric mean at least 2.5x eager", f"{mean:.2f}x over {ops} ops", _yes(mean >= 2.5)])
     worst("no case below 0.9x eager", timed, None, 0.9, times)
@@ -94,8 +102,8 @@ def _yes(met: bool) -> str:
     return "yes" if met else "no"
 
 
-def as_text(results: Results) -> str:
-    parts = [f"{describe_machine(results.machine)}.", table(["target", "measured", "met"], list(targets(results)))]
+def _tables(results: Results) -> list[str]:
+    parts = []
     if timed := results.timed():
         header = ["op", "shape", "dtype", "kernel", "kc.ops", "fastest eager route", "torch.compile", "limit"]
         note = "Median microseconds for a call. A bracket says how many times faster `kc.ops` is."
@@ -103,41 +111,47 @@ def as_text(results: Results) -> str:
     if scaled := results.scaled():
         header = ["op", "from", "ten times the", "work", "time", "MB beyond the output", "MB in and out"]
         parts += ["Growth, in float32.", table(header, [*map(growth_row, scaled)])]
-    return "\n\n".join(parts)
+    return parts
+
+
+def as_text(results: Results) -> str:
+    verdicts = table(["target", "measured", "met"], list(targets(results)))
+    return "\n\n".join([f"{describe_machine(results.machine)}.", verdicts, *_tables(results)])
+
+
+def as_page(results: Results) -> str:
+    """The docs give the figures alone, without targets."""
+    mean = f"As a geometric mean, `kc.ops` is {mean_speedup(_of_models(results)):.2f}x the fastest eager route."
+    return "\n\n".join([_PAGE_HEAD, f"{describe_machine(results.machine)}.", mean, *_tables(results)]) + "\n"
 
 
 def draw_beside(results: Results, path: Path) -> Path:
     from .chart import draw  # matplotlib takes a second to import
 
-    of_models = [each for each in results.timed() if each.phase != "large"]
+    of_models = _of_models(results)
     if not of_models:
         raise SystemExit(f"{path} holds no decode or prefill case to draw")
     draw(of_models, mean_speedup(of_models), describe_machine(results.machine), path.with_suffix(".png"))
     return path.with_suffix(".png")
 
 
-def publish(results: Results, docs: Path) -> None:
-    page = docs / "performance.md"
-    section = f"![Each op's speed beside eager torch and torch.compile](benchmarks/ops.png)\n\n{as_text(results)}\n"
-    text, found = _SECTION.subn(lambda _: section, page.read_text())
-    if not found:
-        raise SystemExit(f"{page} lacks the comments 'benchmarks.report: start' and 'benchmarks.report: end'")
-    results.save(docs / "benchmarks" / "ops.json")
-    draw_beside(results, docs / "benchmarks" / "ops.json")
-    page.write_text(text)
+def publish(results: Results, folder: Path) -> None:
+    results.save(folder / "ops.json")
+    draw_beside(results, folder / "ops.json")
+    (folder / "ops.md").write_text(as_page(results))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=DEFAULT_PATH, help="as written by benchmarks.ops")
-    parser.add_argument("--docs", action="store_true", help="rewrite docs/performance.md and docs/benchmarks/")
+    parser.add_argument("--docs", action="store_true", help="rewrite docs/benchmarks/")
     args = parser.parse_args()
     results = load(args.results)
     if args.docs and results.missing():
         parser.error(f"{args.results} lacks {results.missing()} cases; run `python -m benchmarks.ops --resume`")
     print(as_text(results))
     if args.docs:
-        publish(results, ROOT / "docs")
+        publish(results, ROOT / "docs" / "benchmarks")
     else:
         print(f"\nChart: {draw_beside(results, args.results)}")
 

@@ -69,7 +69,7 @@ def test_runs_merge_into_one_file_and_resume(bench, tmp_path, monkeypatch, capsy
     assert "holds figures from another CPU" in capsys.readouterr().err
 
 
-def test_the_report_weighs_ops_alike_and_rewrites_only_its_section(bench, tmp_path):
+def test_the_report_weighs_ops_alike_and_keeps_targets_out_of_the_docs(bench, tmp_path):
     results = bench("results").Results(bench("harness").machine())
     for case in bench("cases").CASES:
         eager = {("softmax", "decode"): 2.0**22, ("rope", "large"): 0.5}.get((case.op, case.phase), 1)
@@ -77,16 +77,19 @@ def test_the_report_weighs_ops_alike_and_rewrites_only_its_section(bench, tmp_pa
         results.add(
             bench("measuring").Result(case.op, case.phase, case.shape, dtype, "k", "eager", "copy", 8, 0, times)
         )
-    page = tmp_path / "performance.md"
-    page.write_text("before\n<!-- benchmarks.report: start -->\nstale\n<!-- benchmarks.report: end -->\nafter\n")
-    bench("report").publish(results, tmp_path)
-    text = page.read_text()
+    text = bench("report").as_text(results)
     assert re.search(r"2\.00x over 11 ops +\| no ", text)
     assert re.search(r"0\.50x at worst: rope.*\| no, in 2 of", text)
     assert re.search(r"ahead of torch.compile.*\| yes", text)
-    assert (text[:7], text[-6:], "stale" in text) == ("before\n", "after\n", False)
-    assert (tmp_path / "benchmarks/ops.png").read_bytes().startswith(b"\x89PNG")
-    assert bench("results").load(tmp_path / "benchmarks/ops.json") == results
+
+    (tmp_path / "ops.md").write_text("stale\n")
+    bench("report").publish(results, tmp_path)
+    page = (tmp_path / "ops.md").read_text()
+    assert "is 2.00x the fastest eager route" in page
+    assert page.endswith(text[text.index("Median microseconds") :] + "\n")
+    assert not re.search(r"stale|target|at worst|\| (yes|no)\b", page)
+    assert (tmp_path / "ops.png").read_bytes().startswith(b"\x89PNG")
+    assert bench("results").load(tmp_path / "ops.json") == results
 
 
 def test_overhead_reports_dispatch_and_memory(root):
