@@ -1,32 +1,37 @@
 """A kernel dispatcher for PyTorch: each op runs the best installed kernel, and can say why."""
 
+import gc as _gc
 import importlib as _importlib
 import typing as _typing
 
-from . import (
-    _torch,  # noqa: F401 - first, since it refuses a torch on which the other imports might fail
-    ops,
-)
-from ._calling.define import define_op
-from ._errors import (
-    ArgumentError,
-    BackendError,
-    FallbackWarning,
-    KernelCoreError,
-    KernelUnavailable,
-    NoKernelError,
-    PluginWarning,
-    ProfileWarning,
-    UnknownOpError,
-)
-from ._ops.op import Op
-from ._plugins.call import Call
-from ._plugins.hooks import hookimpl
-from ._plugins.records import PLUGIN_API_VERSION, Backend, Kernel
-from ._plugins.registry import register, unregister
-from ._quantized import QuantizedWeight, quantize
-from ._specs import Device, QuantizedSpec, TensorSpec
-from ._version import __version__ as __version__
+# These imports make no garbage, yet they would set off a pass over all of torch's objects, which takes twice as long.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from . import _torch, ops  # noqa: F401 - `_torch` first: it refuses a torch on which the others might fail
+    from ._calling.define import define_op
+    from ._errors import (
+        ArgumentError,
+        BackendError,
+        FallbackWarning,
+        KernelCoreError,
+        KernelUnavailable,
+        NoKernelError,
+        PluginWarning,
+        ProfileWarning,
+        UnknownOpError,
+    )
+    from ._ops.op import Op
+    from ._plugins.call import Call
+    from ._plugins.hooks import hookimpl
+    from ._plugins.records import PLUGIN_API_VERSION, Backend, Kernel
+    from ._plugins.registry import register, unregister
+    from ._quantized import QuantizedWeight, quantize
+    from ._specs import Device, QuantizedSpec, TensorSpec
+    from ._version import __version__ as __version__
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 __all__ = [
     "PLUGIN_API_VERSION", "ArgumentError", "Backend", "BackendError", "BackendInfo", "Call", "Candidate", "Device",

@@ -22,12 +22,14 @@ class Tables:
 
 
 tables = Tables()
+latest_plans = [tables.plans]  # where the native key finds them without a lookup
 scope_keys: dict[Any, Any] = {}  # they stand for settings alone, so no change outdates them
 
 
 def forget() -> None:
     global tables
     tables = Tables()
+    latest_plans[0] = tables.plans
 
 
 def store(table: dict[Any, Any], key: object, value: object) -> None:

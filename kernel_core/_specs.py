@@ -144,15 +144,13 @@ def spec_of(tensor: torch.Tensor, pointer: int = 0) -> TensorSpec:
     return spec
 
 
-def resized(spec: TensorSpec, tensor: torch.Tensor) -> TensorSpec:
-    """The spec of a tensor that differs from `spec` at most in its shape and strides."""
-    shape, strides = tensor.shape, tensor.stride()
+def resized(spec: TensorSpec, shape: tuple[int, ...], strides: tuple[int, ...]) -> TensorSpec:
     if strides == spec.strides and shape == spec.shape:
         return spec
     copy = object.__new__(TensorSpec)
     fields = copy.__dict__
     fields.update(spec.__dict__)
-    fields["shape"], fields["strides"] = tuple(shape), strides
+    fields["shape"], fields["strides"] = shape, strides
     return copy
 
 

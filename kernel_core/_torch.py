@@ -99,8 +99,8 @@ def interception() -> str | None:
     return None
 
 
-# For the native key, which leaves a call to Python if any of these answers true or the dual level is set.
-UNUSUAL_STATE = (any_autocast, _dispatch_modes, function_modes, functorch_active, jit_tracing)
+# For the native key, which leaves a call to Python if one of these or `function_modes` is true, or the dual level set.
+UNUSUAL_STATE = (any_autocast, _dispatch_modes, functorch_active, jit_tracing)
 DUAL_LEVEL = (vars(forward_ad), "_current_level")
 
 
@@ -108,8 +108,8 @@ def native_access() -> tuple[int, ...]:
     """What the native key needs to read a tensor without calling Python; `ImportError` if this torch will not say.
 
     That is where a Python tensor holds its `TensorImpl`, where that holds its dispatch keys, the keys that mark lazy
-    values, and the addresses of four functions of torch's stable C interface. The two places are found by looking for
-    values that torch reports, so no version's layout is assumed.
+    values and inference mode, torch's library, and four functions of its stable C interface. The two places are found
+    by looking for values that torch reports, so no version's layout is assumed.
     """
 
     def place(words: int, probes: list[tuple[int, int]]) -> int:
@@ -124,6 +124,7 @@ def native_access() -> tuple[int, ...]:
             tensors = [plain, torch._neg_view(plain)]
         keys = torch._C.DispatchKey
         lazy = sum(torch._C.DispatchKeySet(key).raw_repr() for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor))
+        inference = torch._C.DispatchKeySet(keys.ADInplaceOrView).raw_repr()
         implementation = place(5, [(id(each), each._cdata) for each in tensors])
         key_set = place(26, [(each._cdata, torch._C._dispatch_keys(each).raw_repr()) for each in tensors])
         library = ctypes.CDLL(torch._C.__file__)
@@ -131,7 +132,7 @@ def native_access() -> tuple[int, ...]:
         functions = [ctypes.cast(library[f"aoti_torch_{name}"], ctypes.c_void_p).value or 0 for name in names]
     except (AttributeError, OSError, RuntimeError) as error:
         raise ImportError(str(error)) from error
-    return implementation, key_set, lazy, *functions
+    return implementation, key_set, lazy, inference, library._handle, *functions
 
 
 def not_plain_memory(tensor: torch.Tensor) -> str | None:

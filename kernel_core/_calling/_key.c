@@ -1,10 +1,14 @@
 // The cache key of an ordinary call, as bytes. signature.py defines what a key must hold, and gets every other call.
+// A call that hits the cache also runs from here, since each step in Python would cost a tenth of it.
 // Tensors are read through the DLPack exchange API, so one build serves every torch version.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <stdint.h>
 #include <string.h>
+#ifdef HAVE_DLFCN_H
+#include <dlfcn.h>
+#endif
 
 typedef struct {
   void *data;
@@ -36,16 +40,26 @@ typedef struct {
 
 static PyObject *settings;  // keeps the objects below alive
 static PyObject *tensor_type, *parameter_type, *quantized_type, *array_type, *scope_variable;
-static PyObject *unusual, *forward_ad, *dual_level, *in_python;
+static PyObject *unusual, *function_modes, *forward_ad, *dual_level, *in_python;
 static PyObject *graph_task, *top_hooks, *forward_gradients_on, *inference_mode, *steered;
 static PyObject *requires_grad, *scope_key;
 static PyObject *quantized_fields[5];
 static int (*read_tensor)(void *, DLTensor *);
 // See native_access in _torch.py. A tensor's handle is the address of a pointer to its TensorImpl.
-static unsigned long long implementation_offset, key_set_offset, lazy_keys;
+static unsigned long long implementation_offset, key_set_offset, lazy_keys, inference_keys;
 static int32_t (*storage_offset)(void **, int64_t *), (*storage_size)(void **, int64_t *);
+static void *torch_library;
 static int32_t (*dtype_of)(void **, int32_t *);
-static _Bool (*grad_enabled)(void);
+static _Bool (*grad_enabled)(void), (*is_trainable)(void *);
+
+// A C++ name of torch's, for speed alone: where it is missing, Python is asked.
+static void *optional_symbol(const char *name) {
+#ifdef HAVE_DLFCN_H
+  return dlsym(torch_library, name);
+#else
+  return NULL;
+#endif
+}
 
 // The functions that return int give 1 on success, and 0 for a call that is not ordinary, perhaps with an error set.
 static int put(Key *key, int64_t word) {
@@ -60,6 +74,13 @@ static int64_t number(PyObject *result) {
   const int64_t value = result == Py_False ? 0 : result == Py_True ? 1 : PyLong_AsLongLong(result);
   Py_DECREF(result);
   return value;
+}
+
+// Calls a function of torch's that takes no argument, past the interpreter's checks where it is a plain builtin.
+static int64_t ask(PyObject *question) {
+  const int plain = PyCFunction_CheckExact(question) && PyCFunction_GET_FLAGS(question) == METH_NOARGS;
+  return number(plain ? PyCFunction_GET_FUNCTION(question)(PyCFunction_GET_SELF(question), NULL)
+                      : PyObject_CallNoArgs(question));
 }
 
 static int fits_storage(void *implementation, double span, int itemsize) {
@@ -87,10 +108,10 @@ static int put_tensor(Key *key, PyObject *object, int fixed) {
     sizes[2 * d + 1] = tensor.strides[d];
     span += (double)(tensor.shape[d] - 1) * (double)tensor.strides[d];
   }
-  const int64_t trainable = number(Py_TYPE(requires_grad)->tp_descr_get(requires_grad, object, tensor_type));
-  if (trainable < 0) return 0;
   const int64_t pointer = (int64_t)((uintptr_t)tensor.data + tensor.byte_offset) | MAX_ALIGNMENT;
   void *implementation = *(void **)((char *)object + implementation_offset);
+  const int64_t trainable = is_trainable ? is_trainable(implementation) : number(PyObject_GetAttr(object, requires_grad));
+  if (trainable < 0) return 0;
   int32_t dtype;  // torch's own: DLPack reports int1 to int7 as int8, and uint1 to uint7 as uint8
   if (dtype_of(&implementation, &dtype) != 0) return 0;
   words[0] = TENSOR | dtype << 8 | (pointer & -pointer) << 24 | trainable << 32 | (int64_t)tensor.rank << 40;
@@ -152,21 +173,34 @@ static int put_value(Key *key, PyObject *value, int fixed) {
 // same scope, and only a Function's forward needs to be seen.
 static int64_t within_autograd(void) {
   if (PySet_GET_SIZE(steered)) {
-    if (number(PyObject_CallNoArgs(graph_task)) != -1) return 1;
+    if (ask(graph_task) != -1) return 1;
     PyObject *hooks = PyErr_Occurred() ? NULL : PyObject_CallOneArg(top_hooks, Py_True);
     if (!hooks) return -1;
     const int hooked = hooks != Py_None;
     Py_DECREF(hooks);
     if (hooked) return 1;
   }
-  int64_t ordinary = number(PyObject_CallNoArgs(forward_gradients_on));
-  if (ordinary == 0) ordinary = number(PyObject_CallNoArgs(inference_mode));
+  int64_t ordinary = ask(forward_gradients_on);
+  if (ordinary == 0) ordinary = ask(inference_mode);
   return ordinary < 0 ? -1 : !ordinary;
 }
 
-static int put_state(Key *key, PyObject *op) {
+// Each of the `unusual` states shows in the thread's dispatch keys, so plain keys that have once passed need no questions.
+static int is_usual(void) {
+  static _Thread_local const uint64_t *thread_keys;  // those included and those excluded, as they differ from the default
+  static uint64_t passed[2] = {UINT64_MAX, UINT64_MAX};
+  static _Thread_local int looked;
+  if (!looked) looked = 1, thread_keys = optional_symbol("_ZN3c104impl26raw_local_dispatch_key_setE");
+  const uint64_t *keys = thread_keys;
+  if (keys && memcmp(keys, passed, sizeof passed) == 0) return 1;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(unusual); ++i)
-    if (number(PyObject_CallNoArgs(PyTuple_GET_ITEM(unusual, i))) != 0) return 0;
+    if (ask(PyTuple_GET_ITEM(unusual, i)) != 0) return 0;
+  if (keys && !(keys[0] & ~inference_keys)) memcpy(passed, keys, sizeof passed);
+  return 1;
+}
+
+static int put_state(Key *key, PyObject *op) {
+  if (!is_usual() || ask(function_modes) != 0) return 0;
   PyObject *level = PyDict_GetItemWithError(forward_ad, dual_level), *scope;
   if (!level || PyLong_AsLong(level) >= 0 || PyErr_Occurred()) return 0;
   if (PyContextVar_Get(scope_variable, Py_None, &scope) < 0) return 0;
@@ -224,15 +258,54 @@ static PyObject *signature(PyObject *module, PyObject *const *args, Py_ssize_t c
   return PyObject_Vectorcall(in_python, args, 3, NULL);
 }
 
+static PyObject *latest_plans, *traces, *on_miss, *on_error, *run_name;
+
+// Runs the cached plan of a call that no trace watches. All else is left to dispatch.py, which says what this does.
+static PyObject *dispatch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  if (!latest_plans) return PyErr_Format(PyExc_TypeError, "dispatch() comes after connect()");
+  PyObject *key = signature(module, args, count), *watching = NULL, *result = NULL;
+  PyObject *plans = Py_NewRef(PyList_GET_ITEM(latest_plans, 0));
+  if (key && PyContextVar_Get(traces, NULL, &watching) == 0) {
+    PyObject *plan = PyTuple_GET_SIZE(watching) ? NULL : Py_XNewRef(PyDict_GetItemWithError(plans, key));
+    PyObject *run = plan ? PyObject_GetAttr(plan, run_name) : NULL;
+    if (run) result = PyObject_Call(run, args[1], PyDict_GET_SIZE(args[2]) ? args[2] : NULL);
+    if (run && !result && PyErr_ExceptionMatches(PyExc_Exception)) {
+      PyObject *type, *error, *traceback;
+      PyErr_Fetch(&type, &error, &traceback);
+      PyErr_NormalizeException(&type, &error, &traceback);
+      if (traceback) PyException_SetTraceback(error, traceback);
+      PyObject *again = PyObject_CallFunctionObjArgs(on_error, plan, error, NULL);
+      if (again == Py_False) PyErr_Restore(Py_NewRef(type), Py_NewRef(error), Py_XNewRef(traceback));
+      Py_XDECREF(again), Py_DECREF(type), Py_DECREF(error), Py_XDECREF(traceback);
+      if (!PyErr_Occurred() && PyDict_DelItem(plans, key) < 0) PyErr_Clear();
+    }
+    if (!result && !PyErr_Occurred())
+      result = PyObject_CallFunctionObjArgs(on_miss, args[0], args[1], args[2], key, NULL);
+    Py_XDECREF(run), Py_XDECREF(plan);
+  }
+  Py_XDECREF(watching), Py_XDECREF(plans), Py_XDECREF(key);
+  return result;
+}
+
+static PyObject *connect_to(PyObject *module, PyObject *args) {
+  if (!(run_name = PyUnicode_InternFromString("run")) ||
+      !PyArg_ParseTuple(args, "O!O!OO", &PyList_Type, &latest_plans, &PyContextVar_Type, &traces, &on_miss, &on_error))
+    return latest_plans = NULL;
+  Py_INCREF(args);  // for good
+  return PyObject_GetAttrString(module, "dispatch");
+}
+
 static PyObject *configure(PyObject *module, PyObject *args) {
   Py_CLEAR(settings);
-  unsigned long long functions[4];
-  if (!PyArg_ParseTuple(args, "(OOOO)(KKKKKKK)O!O!(OOOO)O!O!UO", &tensor_type, &parameter_type, &quantized_type, &array_type,
-                        &implementation_offset, &key_set_offset, &lazy_keys, functions, functions + 1, functions + 2,
-                        functions + 3, &PyContextVar_Type, &scope_variable, &PyTuple_Type, &unusual, &graph_task,
-                        &top_hooks, &forward_gradients_on, &inference_mode, &PySet_Type, &steered, &PyDict_Type,
-                        &forward_ad, &dual_level, &in_python))
+  unsigned long long library, functions[4];
+  if (!PyArg_ParseTuple(args, "(OOOO)(KKKKKKKKK)O!O!O(OOOO)O!O!UO", &tensor_type, &parameter_type, &quantized_type,
+                        &array_type, &implementation_offset, &key_set_offset, &lazy_keys, &inference_keys, &library,
+                        functions, functions + 1, functions + 2, functions + 3, &PyContextVar_Type, &scope_variable, &PyTuple_Type,
+                        &unusual, &function_modes, &graph_task, &top_hooks, &forward_gradients_on,
+                        &inference_mode, &PySet_Type, &steered, &PyDict_Type, &forward_ad, &dual_level, &in_python))
     return NULL;
+  torch_library = (void *)(uintptr_t)library;
+  is_trainable = (_Bool(*)(void *))optional_symbol("_ZNK3c1010TensorImpl13requires_gradEv");
   storage_offset = (int32_t(*)(void **, int64_t *))(uintptr_t)functions[0];
   storage_size = (int32_t(*)(void **, int64_t *))(uintptr_t)functions[1];
   dtype_of = (int32_t(*)(void **, int32_t *))(uintptr_t)functions[2];
@@ -241,9 +314,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   const ExchangeApi *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule);
   while (api && api->major != 1) api = api->older;
-  const int found = api && (read_tensor = api->read_tensor) &&
-                    (requires_grad = PyObject_GetAttrString(tensor_type, "requires_grad")) &&
-                    Py_TYPE(requires_grad)->tp_descr_get;
+  const int found = api && (read_tensor = api->read_tensor);
   if (!found) {
     PyErr_Clear();
     return PyErr_Format(PyExc_ImportError, "this torch lacks version 1 of the DLPack exchange API");
@@ -251,6 +322,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   const char *fields[] = {"shape", "bits", "group_size", "codes", "scales"};
   for (int field = 0; field < 5; ++field)
     if (!(quantized_fields[field] = PyUnicode_InternFromString(fields[field]))) return NULL;
+  if (!(requires_grad = PyUnicode_InternFromString("requires_grad"))) return NULL;
   if (!(scope_key = PyUnicode_InternFromString("key"))) return NULL;
   settings = Py_NewRef(args);
   Py_RETURN_NONE;
@@ -259,6 +331,8 @@ static PyObject *configure(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"signature", (PyCFunction)(void (*)(void))signature, METH_FASTCALL, NULL},
+    {"connect", connect_to, METH_VARARGS, NULL},
+    {"dispatch", (PyCFunction)(void (*)(void))dispatch, METH_FASTCALL, NULL},
     {"without_sizes", without_sizes, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

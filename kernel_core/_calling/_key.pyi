@@ -7,6 +7,7 @@ def configure(
     native_access: tuple[int, ...],
     scope: ContextVar[Any],
     unusual: tuple[Callable[[], object], ...],
+    function_modes: Callable[[], object],
     autograd: tuple[Callable[..., object], ...],
     steered: set[bool],
     forward_ad: dict[str, Any],
@@ -14,5 +15,12 @@ def configure(
     in_python: Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None],
     /,
 ) -> None: ...
+def connect(
+    latest_plans: list[dict[Any, Any]],
+    traces: ContextVar[Any],
+    on_miss: Callable[..., Any],
+    on_error: Callable[..., bool],
+    /,
+) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]: ...
 def signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Hashable | None: ...
-def without_sizes(key: Hashable | None, /) -> Hashable | None: ...
+def without_sizes(key: Hashable | None, /) -> bytes | None: ...

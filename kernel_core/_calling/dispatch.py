@@ -25,7 +25,7 @@ from .compiled import Compiled
 from .fallback import announce
 from .plan import Plan, run_traced, runner, traces
 from .request import CheckedCall, check_call
-from .signature import signature, without_sizes
+from .signature import connect, signature, without_sizes
 from .template import CallTemplate, suits_a_template
 
 Args = tuple[Any, ...]
@@ -37,31 +37,7 @@ def entry_point(op: Op) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return compiled.trace(args, kwargs)
-        tables = _cache.tables
-        key = place = signature(op, args, kwargs)
-        plan = tables.plans.get(key)
-        if plan is None and within_autograd():
-            if rejoined := rejoin():
-                try:
-                    return call(*args, **kwargs)
-                finally:
-                    rejoined.undo()
-            # The key tells such calls from all others. Their plans lie elsewhere, so that each of them comes this way.
-            place = (key,)
-            plan = tables.plans.get(place)
-        if plan is None:
-            if key is None and (detour := _detour(op, call, args, kwargs)):
-                return detour()
-            plan = _plan(op, args, kwargs, tables, key, place)
-        try:
-            return run_traced(plan, args, kwargs) if traces.get() else plan.run(*args, **kwargs)
-        except KernelUnavailable as error:
-            set_aside(plan.kernel, plan.call, error)
-            tables.plans.pop(place, None)
-        except Exception as error:
-            error.add_note(f"raised by kernel {plan.kernel.id} in {plan.call}")
-            raise
-        return call(*args, **kwargs)
+        return dispatch(op, args, kwargs)
 
     # Dynamo keeps its compiled versions, and their limit, per code object; profilers show the code's name.
     call.__code__ = call.__code__.replace(co_name=op.name, co_qualname=op.name)
@@ -79,6 +55,47 @@ def _with_options(declared: inspect.Signature) -> inspect.Signature:
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in Options.__annotations__
     ]
     return declared.replace(parameters=own + options)
+
+
+def _in_python(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    return _run(op, args, kwargs, signature(op, args, kwargs))
+
+
+def _run(op: Op, args: Args, kwargs: Kwargs, key: Hashable | None) -> Any:
+    tables = _cache.tables
+    plan, place = tables.plans.get(key), key
+    if plan is None and within_autograd():
+        if rejoined := rejoin():
+            try:
+                return dispatch(op, args, kwargs)
+            finally:
+                rejoined.undo()
+        # The key tells such calls from all others. Their plans lie elsewhere, so that each of them comes this way.
+        place = (key,)
+        plan = tables.plans.get(place)
+    if plan is None:
+        if key is None and (detour := _detour(op, entry_point(op), args, kwargs)):
+            return detour()
+        plan = _plan(op, args, kwargs, tables, key, place)
+    try:
+        return run_traced(plan, args, kwargs) if traces.get() else plan.run(*args, **kwargs)
+    except Exception as error:
+        if not _may_go_on(plan, error):
+            raise
+    tables.plans.pop(place, None)
+    return dispatch(op, args, kwargs)
+
+
+def _may_go_on(plan: Plan, error: Exception) -> bool:
+    """Whether the next kernel is to serve the call. A fallback hides no other error."""
+    if isinstance(error, KernelUnavailable):
+        set_aside(plan.kernel, plan.call, error)
+    else:
+        error.add_note(f"raised by kernel {plan.kernel.id} in {plan.call}")
+    return isinstance(error, KernelUnavailable)
+
+
+dispatch = connect(_cache.latest_plans, traces, _run, _may_go_on) if connect else _in_python
 
 
 def _bound(op: Op, args: Args, kwargs: Kwargs) -> tuple[Arguments, Kwargs]:
@@ -103,7 +120,7 @@ def _detour(op: Op, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Cal
     return None
 
 
-def _plan(op: Op, args: Args, kwargs: Kwargs, tables: _cache.Tables, key: Hashable | None, place: object) -> Plan:
+def _plan(op: Op, args: Args, kwargs: Kwargs, tables: _cache.Tables, key: Any, place: object) -> Plan:
     """The plan for a call that missed the cache, to be kept at `place`."""
     sizeless = without_sizes(key)
     template: CallTemplate | None = tables.templates.get(sizeless)
@@ -112,20 +129,18 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, tables: _cache.Tables, key: Hashab
         checked = check_call(op, arguments, options.get("backend"), options.get("device_type"), has_cache_key=bool(key))
         if checked.request.reference_only and torch.compiler.is_exporting():
             return _exported(checked, args, kwargs)
-        template = CallTemplate(checked, args, scope.current_key())
+        template = CallTemplate(checked, args, kwargs, len(sizeless or b""), scope.current_key())
         plan = _selected(template, checked.request.arguments, args, kwargs)
         if sizeless is not None and suits_a_template(checked):
             _cache.store(tables.templates, sizeless, template)
         if key is None or not checked.has_tensors or checked.joining:  # no key holds pinning or the default device
             return plan
     elif template.plan is None or tables.set_aside:
-        plan = _selected(template, template.arguments(args, kwargs), args, kwargs)
+        plan = _selected(template, template.arguments(key), args, kwargs)
     else:
-        run, kernel, earlier, fallback, _, within = template.plan
-        call = Call(op.name, template.arguments(args, kwargs), earlier.device, earlier.needs_grad)
-        plan = Plan(run, kernel, call, fallback, op, within)
-        if fallback:
-            announce(call, fallback)
+        plan = template.same_plan(template.plan, key, args, kwargs)
+        if plan.fallback:
+            announce(template.plan.call, plan.fallback)
     _cache.store(tables.plans, place, plan)
     return plan
 
@@ -145,7 +160,7 @@ def _selected(template: CallTemplate, arguments: Arguments, args: Args, kwargs: 
     if is_new:
         template.runners[registered] = runner(template.checked, registered, args, kwargs)
     plan = Plan(template.runners[registered], registered.kernel, choice.call, choice.fallback, op, template.scope)
-    if is_new and holds_for_all_sizes(request, choice):
+    if is_new and not op.mutates and holds_for_all_sizes(request, choice):
         template.plan = plan
     return plan
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
@@ -17,16 +17,27 @@ from .._torch import without_autocast
 from .request import CheckedCall
 
 
-class Plan(NamedTuple):
-    """A tuple, since a miss makes one and a frozen dataclass costs a microsecond more."""
+class Plan:
+    """`run` takes the caller's own arguments. Few plans are asked for their call, so it may be made only then."""
 
-    run: Callable[..., Any]  # takes the caller's own arguments
-    kernel: Kernel
-    call: Call
-    fallback: str | None
-    # The native key holds only the addresses of these two, so the plan keeps them alive.
-    op: Op
-    scope: object  # its key
+    __slots__ = ("_call", "fallback", "kernel", "op", "run", "scope")
+
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        kernel: Kernel,
+        call: Call | Callable[[], Call],
+        fallback: str | None,
+        op: Op,
+        scope: object,
+    ) -> None:
+        self.run, self.kernel, self._call, self.fallback = run, kernel, call, fallback
+        self.op, self.scope = op, scope  # the native key holds only their addresses, so the plan keeps them alive
+
+    @property
+    def call(self) -> Call:
+        call = self._call = self._call() if callable(self._call) else self._call
+        return call
 
 
 traces: ContextVar[tuple[Any, ...]] = ContextVar("kernel_core.traces", default=())  # the open `Trace`s
@@ -86,7 +97,8 @@ def _adapted(
             constants[name] = values[name]  # equal in every call with this signature
 
     if fn is registered.kernel.fn and len(passed) == len(given) and registered.positional[: len(args)] == by_position:
-        return partial(fn, **constants) if constants else fn
+        bare = isinstance(fn, partial) and type(fn) is partial and not (fn.args or fn.keywords)  # as a lease is
+        return partial(fn, **constants) if constants else fn.func if bare else fn  # type: ignore[attr-defined]
     positions = [(name, index) for index, name in enumerate(by_position) if name in passed]
     keywords = [name for name in kwargs if name in passed]
 

@@ -66,19 +66,20 @@ def python_signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return op, current_key(), *modes, *keys, *kwargs
 
 
-def _python_without_sizes(key: Hashable | None) -> Hashable | None:
+def _python_without_sizes(key: Hashable | None) -> bytes | None:
     """Only the native key can leave its sizes out; with this one, every miss takes the full checks."""
     return None
 
 
 signature: Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None] = python_signature
-without_sizes: Callable[[Hashable | None], Hashable | None] = _python_without_sizes
+without_sizes: Callable[[Hashable | None], bytes | None] = _python_without_sizes
+connect: Callable[..., Callable[..., Any]] | None = None
 
 # The native key, if the core was built with a compiler. It hands every unusual call to the Python one.
 with suppress(ImportError):
     from . import _key as _native
 
     _types = (*ORDINARY_TYPES, QuantizedWeight, np.ndarray)
-    _state = (current, _torch.UNUSUAL_STATE, _torch.AUTOGRAD_STATE, steered, *_torch.DUAL_LEVEL)
+    _state = (current, _torch.UNUSUAL_STATE, _torch.function_modes, _torch.AUTOGRAD_STATE, steered, *_torch.DUAL_LEVEL)
     _native.configure(_types, _torch.native_access(), *_state, signature)
-    signature, without_sizes = _native.signature, _native.without_sizes
+    signature, without_sizes, connect = _native.signature, _native.without_sizes, _native.connect

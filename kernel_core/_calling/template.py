@@ -4,11 +4,14 @@ Decoding makes such a call for each token. What does not depend on sizes is kept
 single arguments, the device, the way to each kernel, and the choice unless a kernel or a profile looks at sizes.
 """
 
+import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._errors import ArgumentError
 from .._ops.arguments import Arguments
+from .._plugins.call import Call
 from .._plugins.registration import Registered
 from .._specs import TensorSpec, resized
 from .plan import Plan
@@ -16,31 +19,50 @@ from .request import CheckedCall, check_writable
 
 
 class CallTemplate:
-    def __init__(self, checked: CheckedCall, args: tuple[Any, ...], scope: object) -> None:
+    """For the calls whose native keys begin with the same `start` bytes. The rest are (size, stride) pairs."""
+
+    def __init__(
+        self, checked: CheckedCall, args: tuple[Any, ...], kwargs: Arguments, start: int, scope: object
+    ) -> None:
         self.checked, self._op, self._earlier = checked, checked.request.op, checked.request.arguments
         self.scope = scope  # its key, kept alive since the template's holds only the address
         self.runners: dict[Registered, Callable[..., Any]] = {}
         self.plan: Plan | None = None  # an earlier call's, if its choice holds for all sizes
-        # Each tensor's name, its position unless it was given by name, and its earlier spec.
-        self._tensors = [
-            (name, position if position < len(args) else None, spec)
-            for position, (name, spec) in enumerate(self._earlier.items())
-            if type(spec) is TensorSpec
-        ]
+        # Each tensor's name, and its position unless it was given by name, in the order of the key.
+        given = [*zip(self._earlier, range(len(args)), strict=False), *((name, None) for name in kwargs)]
+        self._tensors = [(name, at) for name, at in given if type(self._earlier.get(name)) is TensorSpec]
+        self._start = start
 
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def arguments(self, key: bytes) -> Arguments:
         """The specs and values that `check_call` would make of such a call."""
-        op, arguments = self._op, self._earlier.copy()
-        for name, position, spec in self._tensors:
-            arguments[name] = resized(spec, kwargs[name] if position is None else args[position])
-        for name in op.mutates:
-            check_writable(op, name, arguments[name])
-        if op.outputs is not None:
-            try:
-                op.outputs(arguments)
-            except ArgumentError as error:
-                raise ArgumentError(f"{op.name}: {error}") from None
+        arguments, end = self._earlier.copy(), 0
+        pairs = struct.unpack_from(f"{(len(key) - self._start) // 8}q", key, self._start)
+        for name, _ in self._tensors:
+            spec = arguments[name]
+            first, end = end, end + 2 * len(spec.shape)
+            arguments[name] = resized(spec, pairs[first:end:2], pairs[first + 1 : end : 2])
+        for name in self._op.mutates:
+            check_writable(self._op, name, arguments[name])
+        self._check_shapes(arguments)
         return arguments
+
+    def same_plan(self, plan: Plan, key: bytes, args: tuple[Any, ...], kwargs: Arguments) -> Plan:
+        """For an op that writes to nothing. Its checks read the tensors themselves, which spares making specs."""
+        arguments = self._earlier.copy()
+        for name, position in self._tensors:
+            arguments[name] = kwargs[name] if position is None else args[position]
+        self._check_shapes(arguments)
+        return Plan(plan.run, plan.kernel, partial(self._call_like, plan, key), plan.fallback, plan.op, plan.scope)
+
+    def _call_like(self, plan: Plan, key: bytes) -> Call:
+        return Call(plan.call.op, self.arguments(key), plan.call.device, plan.call.needs_grad)
+
+    def _check_shapes(self, arguments: Arguments) -> None:
+        try:
+            if self._op.outputs is not None:
+                self._op.outputs(arguments)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self._op.name}: {error}") from None
 
 
 def suits_a_template(checked: CheckedCall) -> bool:

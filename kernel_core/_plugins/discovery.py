@@ -9,7 +9,7 @@ from .plugin import Plugin
 from .records import canonical
 
 if TYPE_CHECKING:
-    from importlib_metadata import Distribution, EntryPoint
+    from importlib_metadata import EntryPoint, PackageMetadata
 
 GROUP = "kernel_core.backends"
 
@@ -28,12 +28,13 @@ def discover() -> tuple[dict[str, Plugin], list[PluginWarning]]:
             text = distribution.read_text("entry_points.txt") or ""
             if GROUP not in text:
                 continue
-            owner = canonical(distribution.name).replace(".", "_")
+            metadata = distribution.metadata  # read at once: an upgrade may remove the file while we run
+            owner = canonical(metadata["Name"]).replace(".", "_")
             if owner in seen:  # the copy that is earlier on sys.path is the one that imports find
                 continue
             seen.add(owner)
             for entry in distribution.entry_points.select(group=GROUP):
-                claims.setdefault(canonical(entry.name), {})[owner] = entry, distribution
+                claims.setdefault(canonical(entry.name), {})[owner] = entry, metadata
         except Exception as error:
             if GROUP in text:
                 where = distribution.locate_file("")
@@ -44,14 +45,14 @@ def discover() -> tuple[dict[str, Plugin], list[PluginWarning]]:
         rivals = [owners[owner] for owner in sorted(owners)]
         plugins[name] = _plugin(*rivals[0])
         if len(rivals) > 1:
-            names = [distribution.name for _, distribution in rivals]
+            names = [metadata["Name"] for _, metadata in rivals]
             message = f"the backend name '{name}' is claimed by {' and '.join(names)}; using {names[0]}"
             problems.append(PluginWarning(f"{message}. Uninstall the one that you do not want."))
     return plugins, problems
 
 
-def _plugin(entry: "EntryPoint", distribution: "Distribution") -> Plugin:
-    version = distribution.metadata.get("Version")  # read at once: an upgrade may remove the file while we run
+def _plugin(entry: "EntryPoint", metadata: "PackageMetadata") -> Plugin:
+    version = metadata.get("Version")
     return Plugin(entry.name, entry.load, lambda: version, lambda: _is_importing(entry.module))
 
 
