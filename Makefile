@@ -7,13 +7,13 @@ NATIVE := kernel_core/_calling/_key.c $(wildcard plugins/cpu_simd/*.cmake plugin
 # Spinning OpenMP threads would starve the other workers.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint test-emulated test-release dist bench bench-models clean
+.PHONY: demo test lint test-slow test-emulated test-release dist bench bench-models clean
 
 demo: $(VENV)/.packages
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(PYTEST) --dist worksteal -m "not emulated and not release"
+	$(PYTEST) --dist worksteal -m "not slow and not emulated and not release"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,7 +21,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Other CPUs under qemu, sanitizers, Triton's interpreter and its compilers. docs/cpu_simd.md names the tools.
+# Installs, trained models, full conformance, the manual's examples, the benchmarks and long compilations.
+test-slow: $(VENV)/.dev
+	$(PYTEST) --dist worksteal -m slow
+
+# Other CPUs under qemu, sanitizers, Triton's interpreter and its compilers. CONTRIBUTING.md names the tools.
 test-emulated: $(VENV)/.dev
 	$(PYTEST) --dist loadgroup -m emulated
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -12,6 +13,11 @@ import kernel_core as kc
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Torch and Transformers hold a million objects, which each full collection would otherwise go through."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ def program_of(text):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow
 def test_the_python_blocks_run(page, run_python, tmp_path):
     program = program_of((ROOT / page).read_text(encoding="utf-8"))
     if not program:

@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from tests.clean_environment import ROOT, clean_environment  # noqa: F401
+
+pytestmark = pytest.mark.slow
 
 PYPROJECT = """
 [build-system]

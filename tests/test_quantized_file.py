@@ -27,14 +27,15 @@ def zipped():
 
 
 DAMAGE = {
-    "cut short: it has 0 bytes": b"",
-    "header alone needs": GOOD[:40],
+    "cut short.*header too small": b"",
+    "cut short.*invalid header length": GOOD[:40],
     "cut short or damaged": GOOD[:-1],
     "not a safetensors file": b"GGUF" + bytes(60),
     "use torch.load": zipped(),
     "other tensors.*lm_head": save({"lm_head.weight": torch.ones(2)}),
     "version 2, and this kernel-core reads version 1": changed(format=torch.tensor([2])),
-    "the limit is 64 KiB": with_header("{" + " " * 70_000 + "}"),
+    "header too large": (1 << 40).to_bytes(8, "little") + b"{}",
+    r"other tensors, \[\]": with_header("{" + " " * 70_000 + "}"),
     "damaged.*recursion": with_header('{"codes":' * 500 + "1" + "}" * 500),
     "damaged": with_header(json.dumps({"codes": dict(dtype="U8", shape=[1 << 40], data_offsets=[0, 1 << 40])})),
     r"'codes': got uint8\[2, 6, 16, 4\]": changed(format=torch.tensor([1, 4, 16, 1 << 62, 43])),

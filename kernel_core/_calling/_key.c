@@ -110,7 +110,8 @@ static int put_tensor(Key *key, PyObject *object, int fixed) {
   }
   const int64_t pointer = (int64_t)((uintptr_t)tensor.data + tensor.byte_offset) | MAX_ALIGNMENT;
   void *implementation = *(void **)((char *)object + implementation_offset);
-  const int64_t trainable = is_trainable ? is_trainable(implementation) : number(PyObject_GetAttr(object, requires_grad));
+  const int64_t trainable =
+      is_trainable ? is_trainable(implementation) : number(PyObject_GetAttr(object, requires_grad));
   if (trainable < 0) return 0;
   int32_t dtype;  // torch's own: DLPack reports int1 to int7 as int8, and uint1 to uint7 as uint8
   if (dtype_of(&implementation, &dtype) != 0) return 0;
@@ -185,9 +186,9 @@ static int64_t within_autograd(void) {
   return ordinary < 0 ? -1 : !ordinary;
 }
 
-// Each of the `unusual` states shows in the thread's dispatch keys, so plain keys that have once passed need no questions.
+// Each of the `unusual` states shows in the thread's dispatch keys, so plain keys that once passed need no questions.
 static int is_usual(void) {
-  static _Thread_local const uint64_t *thread_keys;  // those included and those excluded, as they differ from the default
+  static _Thread_local const uint64_t *thread_keys;  // included, then excluded: where they differ from the default
   static uint64_t passed[2] = {UINT64_MAX, UINT64_MAX};
   static _Thread_local int looked;
   if (!looked) looked = 1, thread_keys = optional_symbol("_ZN3c104impl26raw_local_dispatch_key_setE");
@@ -300,8 +301,8 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   unsigned long long library, functions[4];
   if (!PyArg_ParseTuple(args, "(OOOO)(KKKKKKKKK)O!O!O(OOOO)O!O!UO", &tensor_type, &parameter_type, &quantized_type,
                         &array_type, &implementation_offset, &key_set_offset, &lazy_keys, &inference_keys, &library,
-                        functions, functions + 1, functions + 2, functions + 3, &PyContextVar_Type, &scope_variable, &PyTuple_Type,
-                        &unusual, &function_modes, &graph_task, &top_hooks, &forward_gradients_on,
+                        functions, functions + 1, functions + 2, functions + 3, &PyContextVar_Type, &scope_variable,
+                        &PyTuple_Type, &unusual, &function_modes, &graph_task, &top_hooks, &forward_gradients_on,
                         &inference_mode, &PySet_Type, &steered, &PyDict_Type, &forward_ad, &dual_level, &in_python))
     return NULL;
   torch_library = (void *)(uintptr_t)library;

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from itertools import compress
 from typing import TYPE_CHECKING, TypeGuard
 
 from torch import nn
@@ -33,11 +34,11 @@ def pretrained_around(part: nn.Module) -> list[nn.Module]:
         children = list(getattr(module, "_modules", {}).values())
         return any(child is part or holds_it(child) for child in children)
 
-    return [
-        each
-        for each in gc.get_objects()
-        if type.__subclasscheck__(loaded.PreTrainedModel, type(each)) and holds_it(each)
-    ]
+    kinds, objects = [loaded.PreTrainedModel], gc.get_objects()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    models = compress(objects, map({*map(id, kinds)}.__contains__, map(id, map(type, objects))))  # a million of them
+    return [*filter(holds_it, models)]
 
 
 def transformers_problem() -> str | None:

@@ -120,6 +120,7 @@ class Reader:
             self.output = self.environment.shell(line, cwd=self.cwd, status=int(status[1]) if status else 0)
 
 
+@pytest.mark.slow
 def test_the_tutorial_works_as_written_in_a_clean_environment(tmp_path):
     environment = CleanEnvironment(tmp_path)
     environment.install(ROOT, ROOT / "plugins/cpu_ref")

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from kernel_core._cli import terminal
 
-ROWS = [("a_kernel", "1.5", "several words " * 9 + "a_name_" * 12), ("b", Text("spans the rest", "red"))]
+ROWS = [("a_kernel", "1.5", "several words " * 9 + "a_name_" * 12), ("b", "", Text("in colour", "red"))]
 
 
 class Terminal(io.StringIO):
@@ -27,17 +27,17 @@ def test_a_pipe_gets_one_plain_line_for_each_row(capsys):
     assert capsys.readouterr().out.splitlines() == [
         "name      figure  why",
         f"a_kernel     1.5  {ROWS[0][2]}",
-        "b         spans the rest",
+        "b                 in colour",
     ]
 
 
-def test_a_terminal_wraps_between_words_only(monkeypatch):
+def test_a_terminal_wraps_between_words_and_cuts_nothing_off(monkeypatch):
     monkeypatch.setattr(sys, "stdout", Terminal())
     terminal.print_table(None, ROWS[:1])
-    *lines, last = sys.stdout.getvalue().splitlines()
-    assert 50 < max(map(len, lines)) <= 60
-    assert last.strip() == "a_name_" * 12
-    assert sys.stdout.getvalue().split() == " ".join(ROWS[0]).split()
+    assert 50 < max(map(len, sys.stdout.getvalue().splitlines())) <= 60
+    *words, long_name = " ".join(ROWS[0]).split()
+    printed = sys.stdout.getvalue().split()
+    assert (printed[: len(words)], "".join(printed[len(words) :])) == (words, long_name)
 
 
 def test_a_shape_stays_on_one_line(monkeypatch):

@@ -12,6 +12,8 @@ import torch
 
 import kernel_core as kc
 
+pytestmark = pytest.mark.slow
+
 
 def run(root, *arguments):
     command = [sys.executable, "-m", *arguments, "--json"]

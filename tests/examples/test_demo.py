@@ -32,6 +32,7 @@ def run_demo(root):
 
 
 @pytest.mark.usefixtures("checkpoint")
+@pytest.mark.slow
 def test_the_demo_answers_with_the_trained_model(root):
     output = run_demo(root)
     assert output.count("capital of France is Paris") == 4

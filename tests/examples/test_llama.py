@@ -7,6 +7,8 @@ from torch.testing import assert_close
 
 import kernel_core as kc
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def trained(llama, checkpoint):

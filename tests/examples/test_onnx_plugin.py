@@ -15,7 +15,10 @@ from tests.clean_environment import ROOT, CleanEnvironment
 PROJECT = ROOT / "examples/onnx_plugin"
 OPS = ["layer_norm", "rms_norm", "softmax"]
 
-pytestmark = pytest.mark.skipif(not (find_spec("onnx") and find_spec("onnxruntime")), reason="needs ONNX Runtime")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (find_spec("onnx") and find_spec("onnxruntime")), reason="needs ONNX Runtime"),
+]
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import kernel_core as kc
 
+pytestmark = pytest.mark.slow
+
 transformers = pytest.importorskip("transformers")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [

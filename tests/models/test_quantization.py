@@ -181,6 +181,7 @@ def test_from_pretrained_checks_the_version_and_that_nothing_is_missing(build, t
         type(model).from_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_a_saved_model_after_one_import_and_fails_without_it(build, ids, tmp_path, run_python):
     model = kc.kernelize(build(tie_word_embeddings=True), quantize="int4")
     model.save_pretrained(tmp_path / "saved")

@@ -372,6 +372,7 @@ def test_a_compiled_model_runs_on_the_codes_and_follows_a_load(build, ids, trace
         assert_close(out.logits, exactly(source, ids).logits, rtol=2e-4, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_an_exported_or_traced_layer_saves_and_runs_without_this_library(tmp_path, run_python):
     layer, twin = pair()
     program, traced = torch.export.export(layer, (X,)), torch.jit.trace(layer.eval(), X, check_trace=False)
@@ -400,6 +401,7 @@ def test_a_compiled_layer_follows_a_write():
         assert_close(compiled(X), twin(X))
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel_trains_the_rest_and_keeps_the_codes(run_python):
     run_python("""
         import torch, torch.distributed as dist, kernel_core as kc

@@ -108,4 +108,5 @@ def test_the_documented_signatures_are_the_contracts():
     assert sorted(name for name in OPS if "::" not in name) == kc.ops.__all__
     options = [(name, inspect.Parameter.KEYWORD_ONLY, None) for name in ("backend", "device_type")]
     for name in kc.ops.__all__:
-        assert described(getattr(kc.ops, name)) == described(OPS[name].outputs) + options
+        assert described(getattr(kc.ops, name)) == described(OPS[name].declaration)[:-1] + options
+        assert getattr(kc.ops, name).__doc__

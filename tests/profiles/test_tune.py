@@ -80,7 +80,7 @@ WRONG = {
     "dtype": (lambda x: x.softmax(-1).double(), "its dtype is float64"),
     "right only on the dummy input": (lambda x: torch.full_like(x, 1 / x.shape[-1]), "values are wrong"),
     "writes to its input": (lambda x: x.sub_(1).softmax(-1), "wrote to its input 'x'"),
-    "reuses its output": (lambda x: BUFFER.copy_(x.softmax(-1)), "outputs in the same memory"),
+    "reuses its output": (lambda x: BUFFER.copy_(x.softmax(-1)), "shares memory with that of the call before"),
     "raises": (crash, "raised RuntimeError: illegal instruction"),
 }
 
@@ -197,7 +197,7 @@ def test_mutated_arguments_change_once_and_are_checked_with_their_layout(add_bac
     idle = kc.Kernel("tuning::accumulate", lambda total, x: None, name="idle")
     add_backend("acme", kc.Kernel("tuning::accumulate", costing(0.1, add), name="add", priority=1), idle)
     buffer, ones = torch.zeros(4, 100), torch.ones(8).expand(4, 8)
-    with pytest.warns(kc.ProfileWarning, match="acme/idle.*argument 'total'"), torch.inference_mode():
+    with pytest.warns(kc.ProfileWarning, match="acme/idle.*'total' after the call"), torch.inference_mode():
         tune(lambda: accumulate(buffer[:, 1:9], ones), path)
     assert buffer.sum() == 32
     assert layouts == {((100, 1), 4, (0, 1))}

@@ -97,6 +97,7 @@ TRACERS = {
 @each_call
 @pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.slow
 def test_a_trace_is_right_at_other_sizes(call, tracer):
     traced = tracer(call, inputs(3, 5))
     assert_close(traced(*inputs(5, 19)), call(*inputs(5, 19)))
@@ -136,6 +137,7 @@ def check_sharded(rank, store):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_tensors_sharded_over_two_processes_give_the_same_results(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"]) for rank in range(2)]
@@ -162,6 +164,7 @@ print(peak() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_long_masked_attention_never_holds_every_score():
     grown = int(subprocess.run([sys.executable, "-c", LONG_ATTENTION], capture_output=True, check=True).stdout)
     every_score = 4 * 8192**2 * 4

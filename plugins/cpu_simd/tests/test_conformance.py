@@ -11,6 +11,7 @@ OPS = sorted({op for op, *_ in variants})
 TAKE_EVERY_LAYOUT = {"rms_norm", "add_rms_norm", "layer_norm", "softmax", "gated_activation", "rope", "cross_entropy"}
 
 
+@pytest.mark.slow
 def test_every_variant_that_this_cpu_runs_keeps_its_ops_contract():
     features = {name for name, value in torch.cpu.get_capabilities().items() if value is True}
     runnable = {(op, f"cpu_simd/{variant}") for op, variant, needs, _ in variants if set(needs.split()) <= features}

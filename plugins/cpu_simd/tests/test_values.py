@@ -147,6 +147,7 @@ def test_int8_inputs_that_span_more_than_2_to_the_31_elements(native):
 
 
 @needs_gigabytes(7)
+@pytest.mark.slow
 def test_an_output_of_more_than_2_to_the_31_elements():
     rows = torch.randn(2, 1, 4096).bfloat16()
     out = kc.ops.rms_norm(rows.expand(2, 2**18 + 1, 4096), backend="cpu_simd")
