@@ -1,7 +1,5 @@
 // The size of the CPU's last cache, which decides whether an output is worth keeping there.
-#include <algorithm>
-#include <fstream>
-#include <string>
+#include <cstdio>
 
 #include "runtime/api.h"
 
@@ -12,10 +10,13 @@ namespace {
 double last_cache_bytes() {
   double largest = 0;
   for (int index = 0;; ++index) {
-    double kilobytes;
-    if (!(std::ifstream("/sys/devices/system/cpu/cpu0/cache/index" + std::to_string(index) + "/size") >> kilobytes))
-      return largest;
-    largest = std::max(largest, 1024 * kilobytes);
+    char path[64];
+    std::snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu0/cache/index%d/size", index);
+    FILE* file = std::fopen(path, "re");
+    if (!file) return largest;
+    unsigned kilobytes;
+    if (std::fscanf(file, "%u", &kilobytes) == 1 && 1024. * kilobytes > largest) largest = 1024. * kilobytes;
+    std::fclose(file);
   }
 }
 

@@ -4,10 +4,9 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstring>
 #include <exception>
-#include <fstream>
-#include <mutex>
-#include <sstream>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -25,12 +24,13 @@ bool forked = false;
 // The fork may have come before this module was loaded. Linux marks a process that has forked and not exec'ed.
 bool was_forked() {
   constexpr unsigned kForkedWithoutExec = 0x40;
-  std::string stat, skipped;
-  std::getline(std::ifstream("/proc/self/stat"), stat);
-  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-  for (int i = 0; i < 6; ++i) fields >> skipped;
+  char stat[256] = {};
+  if (FILE* file = std::fopen("/proc/self/stat", "re")) {
+    stat[std::fread(stat, 1, sizeof stat - 1, file)] = 0;
+    std::fclose(file);
+  }
   unsigned flags = 0;
-  fields >> flags;
+  if (const char* name_end = std::strrchr(stat, ')')) std::sscanf(name_end, ") %*s %*s %*s %*s %*s %*s %u", &flags);
   return flags & kForkedWithoutExec;
 }
 
@@ -55,15 +55,14 @@ void run_ranges(int64_t count, double work, RangeFunction function, const void* 
     return function(context, 0, count, scratch);
   }
   std::exception_ptr failure;
-  std::mutex failure_lock;
+  bool failed = false;
   const auto run_share = [&](int64_t index, int64_t shares) {
     const auto start = [&](int64_t i) { return count / shares * i + std::min(i, count % shares); };
     try {
       Arena scratch;
       if (start(index) < start(index + 1)) function(context, start(index), start(index + 1), scratch);
     } catch (...) {
-      const std::lock_guard guard(failure_lock);
-      failure = std::current_exception();
+      if (!__atomic_test_and_set(&failed, __ATOMIC_RELAXED)) failure = std::current_exception();
     }
 #ifdef __x86_64__
     __builtin_ia32_sfence();  // streamed stores are not ordered with the others
