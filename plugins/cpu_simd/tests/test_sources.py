@@ -14,6 +14,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 FLAGS = {"portable": [], "avx2": AVX2, "avx512": AVX512, "avx512_vnni": [*AVX512, "-mavx512vnni"]}
 FLAGS["neon"] = ["-march=armv8.2-a+dotprod"]
 WORST_ERROR = {"exp": 2e-7, "tanh": 5e-7, "quick_exp": 1, "normal_cdf": 1}
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
 
 
 def run(*command):
@@ -25,8 +26,9 @@ def run(*command):
 
 
 def compile_for(target, *arguments, compiler="c++"):
-    header = f'-DKC_TARGET_HEADER="simd/{target}.h"'
-    run(compiler, "-std=c++17", "-ffp-contract=off", f"-I{ROOT / 'csrc'}", header, *FLAGS[target], *arguments)
+    macros = [f'-DKC_TARGET_HEADER="simd/{target}.h"', f"-DKC_TARGET={target}"]
+    macros.append(f"-DKC_FLOAT_TARGET={target.removesuffix('_vnni')}")
+    run(compiler, "-std=c++17", "-ffp-contract=off", f"-I{ROOT / 'csrc'}", *macros, *FLAGS[target], *arguments)
 
 
 def assert_accurate(report):
@@ -40,14 +42,31 @@ def test_elementary_functions_are_accurate_and_keep_their_limits(variant, native
     assert_accurate(run(tmp_path / "check"))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
-@pytest.mark.parametrize("source", sorted((ROOT / "csrc/kernels").glob("*.cpp")), ids=lambda path: path.stem)
-def test_wide_code_cannot_leak_into_the_baseline(source, tmp_path):
+def exports(source, target, folder):
     """Unoptimized, every inline function that is used shows as a symbol, whatever a compiler would have inlined."""
-    compile_for("avx512_vnni", "-O0", "-DKC_SYMBOL=entry", "-c", source, "-o", tmp_path / "kernel.o")
+    compile_for(target, "-O0", "-DKC_SYMBOL=entry", "-c", source, "-o", folder / "kernel.o")
     symbols = [
-        line.split(maxsplit=2)[1:] for line in run("nm", "-C", "--defined-only", tmp_path / "kernel.o").splitlines()
+        line.split(maxsplit=2)[1:] for line in run("nm", "-C", "--defined-only", folder / "kernel.o").splitlines()
     ]
-    shared = [name for kind, name in symbols if kind.isupper() or kind in "uvw"]
-    assert [name for name in shared if not name.startswith("DW.ref.")] == ["kc::entry"]
     assert not [name for _, name in symbols if re.search("_GLOBAL__sub_I|static_initialization", name)]
+    shared = [(kind, name) for kind, name in symbols if kind.isupper() or kind in "uvw"]
+    return [(kind, name) for kind, name in shared if not name.startswith("DW.ref.")]
+
+
+def each_source(folder):
+    return pytest.mark.parametrize("source", sorted((ROOT / folder).glob("*.cpp")), ids=lambda path: path.stem)
+
+
+@on_x86
+@each_source("csrc/kernels")
+def test_wide_code_cannot_leak_into_the_baseline(source, tmp_path):
+    assert [name for _, name in exports(source, "avx512_vnni", tmp_path)] == ["kc::entry"]
+
+
+@on_x86
+@each_source("csrc/shared")
+def test_shared_code_exports_only_functions_named_after_its_target(source, tmp_path):
+    target = "avx512_vnni" if re.search("^// targets: .*avx512_vnni", source.read_text(), re.MULTILINE) else "avx512"
+    symbols = exports(source, target, tmp_path)
+    assert symbols
+    assert [(kind, name) for kind, name in symbols if kind != "T" or not name.startswith(f"kc::{target}::")] == []

@@ -13,7 +13,7 @@ struct Part {
   const float *bias, *gains;
   int64_t begin;
 
-  int64_t end() const { return begin + round_up(weight.outputs, matmul::kPanel); }
+  int64_t end() const { return begin + round_up(weight.outputs, kPanel); }
 };
 
 // One pass over the three weights, so that the threads meet once.
@@ -71,7 +71,7 @@ struct Heads {
   }
 
   static void write(const float* head, const View& cache, int64_t sample, int64_t index, int64_t place) {
-    char* target = tiles::address(cache, sample, index, place);
+    char* target = address(cache, sample, index, place);
     with_float_type(cache.dtype, [&](auto element) {
       using T = decltype(element);
       if (cache.strides[3] == sizeof(T)) return convert(head, reinterpret_cast<T*>(target), cache.shape[3]);

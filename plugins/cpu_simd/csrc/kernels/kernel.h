@@ -1,4 +1,8 @@
 // What every kernel file includes: the runtime, vectors, threading, dispatch on dtype, and KC_KERNEL.
+//
+// Large functions that several kernels call are in csrc/shared, and compiled once for each target. They are declared in
+// namespace KC_TARGET or, if they use no integer dot products, in KC_FLOAT_TARGET: avx512_vnni borrows avx512's.
+// The types of their parameters belong to no target, so any methods of theirs must be KC_INLINE.
 #pragma once
 
 #include "runtime/api.h"

@@ -7,7 +7,7 @@ using namespace matmul;
 
 void linear(Call& call) {
   const View x = call.tensor("x", kFloats);
-  linear_layer<kDenseWeights>(call, x, read_dense_weight(call, "weight"), false);
+  linear_layer(call, x, read_dense_weight(call, "weight"), false);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ using namespace matmul;
 void quantized_linear(Call& call) {
   const View x = call.tensor("x", kFloats);
   const Weight weight = read_quantized_weight(call, "weight");
-  linear_layer<kQuantizedWeights>(call, x, weight, call.flag("quantize_input"));
+  linear_layer(call, x, weight, call.flag("quantize_input"));
 }
 
 }  // namespace

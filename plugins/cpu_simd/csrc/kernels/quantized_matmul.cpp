@@ -109,7 +109,7 @@ void multiply_floats(const Problem& p, Arena& arena) {
         input.set_row(row - done, centred);
       }
     });
-    parallel_multiply<kInt8Weights>(p.b, input, count, [&](int64_t row, int64_t first, int64_t length, float* sums) {
+    parallel_multiply(p.b, input, count, [&](int64_t row, int64_t first, int64_t length, float* sums) {
       finish(p, done + row, first, length, sums);
     });
   }

@@ -24,11 +24,18 @@ KC_INLINE inline void rotate_neighbours(const In* x, const Table* cos, const Tab
   for_each_vector(pairs, [=](int64_t i, auto table_lanes) KC_INLINE {
     const F32 c = load(cos + i, table_lanes), s = load(sin + i, table_lanes);
     // A vector of angles serves two vectors of features.
-    write_row(out + 2 * i, 2 * smaller(kLanes, pairs - i), false, [=](int64_t j, auto lanes) KC_INLINE {
+    const auto rotated = [=](int64_t j, auto lanes) KC_INLINE {
       const F32 v = load(x + 2 * i + j, lanes);
       const F32 cosines = j ? zip_high(c, c) : zip_low(c, c), sines = j ? zip_high(-s, s) : zip_low(-s, s);
       return mul_add(v, cosines, swap_pairs(v) * sines);
-    });
+    };
+    if constexpr (__is_same(decltype(table_lanes), Full)) {
+      store_two(out + 2 * i, rotated(0, Full{}), rotated(kLanes, Full{}), false);
+    } else {
+      const int count = 2 * table_lanes.count, whole = count < kLanes ? 0 : kLanes;
+      if (whole) store(out + 2 * i, rotated(0, Full{}));
+      if (const Tail tail{count - whole}; tail.count) store(out + 2 * i + whole, rotated(whole, tail), tail);
+    }
   });
 }
 

@@ -4,6 +4,13 @@
 #include "kernels/kernel.h"
 
 namespace kc {
+
+namespace KC_FLOAT_TARGET {
+// Copies a strided block of rows into float32 rows that are `pitch` elements apart.
+void gather_rows(DType dtype, const char* source, int64_t rows, int64_t step, int64_t columns, int64_t stride,
+                 float* target, int64_t pitch);
+}  // namespace KC_FLOAT_TARGET
+
 namespace {
 
 constexpr int64_t kLongestStagedRow = 1 << 18;  // elements: the most that a thread keeps between its passes
@@ -11,7 +18,7 @@ constexpr int64_t kLongestStagedRow = 1 << 18;  // elements: the most that a thr
 // The address of each row of a non-empty view in turn, from row `first`.
 class RowCursor {
  public:
-  RowCursor(const View& view, int64_t first) : data_(view.data) {
+  __attribute__((noinline)) RowCursor(const View& view, int64_t first) : data_(view.data) {
     for (int d = view.rank - 2; d >= 0; --d) {
       if (view.shape[d] == 1) continue;
       if (rank_ && view.strides[d] == axes_[rank_ - 1].stride * axes_[rank_ - 1].size)
@@ -57,27 +64,6 @@ class RowCursor {
   Axis axes_[64];  // innermost first; each has at least two entries, and a tensor has under 2^63 elements
 };
 
-// Copies a strided block of rows into float32 rows that are `pitch` elements apart.
-template <class T>
-void gather_rows(const char* source, int64_t rows, int64_t step, int64_t columns, int64_t stride, float* target,
-                 int64_t pitch) {
-  if (stride == sizeof(T) && rows == 1) return convert(reinterpret_cast<const T*>(source), target, columns);
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    const int64_t count = smaller(kLanes, columns - column);
-    for (int64_t row = 0; row < rows; ++row) {
-      const char* first = source + row * step + column * stride;
-      T values[kLanes] = {};
-      if (count == kLanes) {
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) values[i] = read_as<T>(first + i * stride);
-      } else {
-        for (int i = 0; i < count; ++i) values[i] = read_as<T>(first + i * stride);
-      }
-      store(target + row * pitch + column, load(values));
-    }
-  }
-}
-
 template <class T>
 bool has_dense_rows(const View& view) {
   return view.dtype == dtype_of(T{}) && column_stride(view) == sizeof(T);
@@ -112,9 +98,7 @@ class RowReader {
     ready_ = smaller(block_, cursor_.run());
     const char* source = cursor_.next();
     for (int64_t row = 1; row < ready_; ++row) cursor_.next();
-    with_float_type(dtype_, [&](auto element) {
-      gather_rows<decltype(element)>(source, ready_, cursor_.step(), columns_, stride_, buffer_, pitch_);
-    });
+    KC_FLOAT_TARGET::gather_rows(dtype_, source, ready_, cursor_.step(), columns_, stride_, buffer_, pitch_);
   }
 
   RowCursor cursor_;

@@ -1,7 +1,7 @@
 // AVX2 with FMA and F16C. portable.h says what each function does; avx512_vnni.h, the integer ones.
 #pragma once
 
-#include <immintrin.h>
+#include "simd/x86_intrinsics.h"
 
 #define KC_VECTOR_BYTES 32
 #include "simd/types.h"

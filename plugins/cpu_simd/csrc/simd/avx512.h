@@ -7,7 +7,7 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
 #pragma GCC diagnostic ignored "-Wuninitialized"
-#include <immintrin.h>
+#include "simd/x86_intrinsics.h"
 #pragma GCC diagnostic pop
 
 #define KC_VECTOR_BYTES 64

@@ -1,19 +1,12 @@
 // What every instruction set's header starts from. Its includer has defined KC_VECTOR_BYTES.
 //
-// Everything in csrc/simd and csrc/kernels is in an anonymous namespace, and calls no inline function of the standard
-// library, so that code compiled for one instruction set cannot be linked into another's.
+// Code in csrc/simd, csrc/kernels and csrc/shared is in an anonymous namespace or one named after its target, and calls
+// no inline function of the standard library, so that one instruction set's code cannot be linked into another's.
 #pragma once
 
 #include <cstdint>
 
 namespace kc {
-namespace {
-
-typedef float F32 __attribute__((vector_size(KC_VECTOR_BYTES)));
-typedef int32_t I32 __attribute__((vector_size(KC_VECTOR_BYTES)));
-typedef uint32_t U32 __attribute__((vector_size(KC_VECTOR_BYTES)));
-typedef float Quad __attribute__((vector_size(16)));
-constexpr int kLanes = KC_VECTOR_BYTES / 4;
 
 // Element types, beside float.
 struct BF16 {
@@ -22,6 +15,14 @@ struct BF16 {
 struct F16 {
   uint16_t bits;
 };
+
+namespace {
+
+typedef float F32 __attribute__((vector_size(KC_VECTOR_BYTES)));
+typedef int32_t I32 __attribute__((vector_size(KC_VECTOR_BYTES)));
+typedef uint32_t U32 __attribute__((vector_size(KC_VECTOR_BYTES)));
+typedef float Quad __attribute__((vector_size(16)));
+constexpr int kLanes = KC_VECTOR_BYTES / 4;
 
 // Tensors made from buffers can have any alignment, so single elements are copied, not dereferenced.
 template <class T>

@@ -20,7 +20,7 @@ if(MODE STREQUAL arm)
 else()
   if(MODE STREQUAL simde)
     set(buildable_targets avx512 avx512_vnni)
-    set(flags_avx512 ${flags_avx2} -O1 -Wno-psabi -I${CMAKE_CURRENT_SOURCE_DIR}/simde)
+    set(flags_avx512 ${flags_avx2} -O1 -Wno-psabi -I${CMAKE_CURRENT_SOURCE_DIR}/simde -include immintrin.h)
     set(flags_avx512_vnni ${flags_avx512})
     set_source_files_properties(${kc_sources}/runtime/targets.cpp PROPERTIES COMPILE_OPTIONS
                                 "-D__builtin_cpu_supports(feature)=true")

@@ -13,6 +13,11 @@ namespace matmul {
 
 constexpr int kDotRows = kRegisters == 32 && kVectors == 2 ? 6 : 4;
 
+// Inputs that share a scale: never more than a group, so the rounding is at least as fine as the op allows.
+inline int rounding_length(const Weight& weight) {
+  return weight.group_size % 32 == 0 ? 32 : weight.group_size % 16 == 0 ? 16 : 8;
+}
+
 struct BlockHeader {
   float scale;           // of a sum, in Dot's units
   int32_t start;         // what a sum starts from, to take out the offset of the codes

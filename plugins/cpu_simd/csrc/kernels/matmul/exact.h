@@ -2,6 +2,7 @@
 // products are summed in 32 bits, and the strips are added in double.
 #pragma once
 
+#include "kernels/matmul/floats.h"
 #include "kernels/matmul/multiply.h"
 
 namespace kc {
@@ -79,7 +80,7 @@ KC_INLINE inline void interleave_rows(const char* source, int64_t stride, char* 
 
 // Writes one tile of codes for each 16 of `outputs`. What lies outside the weight keeps its earlier bytes: it meets
 // levels of zero, or belongs to outputs that are dropped.
-inline void pack_strip(const Weight& weight, Range outputs, Range inputs, Rows<char> tiles) {
+__attribute__((noinline)) inline void pack_strip(const Weight& weight, Range outputs, Range inputs, Rows<char> tiles) {
   const int64_t down = weight.input_stride, across = weight.output_stride;
   const char* source = weight.data + outputs.begin * across + inputs.begin * down;
   const int64_t width = outputs.size(), depth = inputs.size();

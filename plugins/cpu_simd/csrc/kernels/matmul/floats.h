@@ -1,7 +1,7 @@
 // Rows of floats times any weight, for many rows: a panel of the weight is unpacked to float32, and used by them all.
 #pragma once
 
-#include "kernels/matmul/tiles.h"
+#include "kernels/matmul/products.h"
 
 namespace kc {
 namespace {
@@ -116,23 +116,6 @@ inline Prefetcher next_panel(const Weight& weight, int64_t first, Range inputs, 
   if (runs_along_outputs(weight))
     return {weight.data, offset, depth, weight.input_stride, count * weight.itemsize + 63, shares};
   return {weight.data, offset, count, weight.output_stride, depth * weight.itemsize, shares};
-}
-
-using Unpack = void (*)(const Weight& weight, int64_t first, Range inputs, float* panel);
-
-inline void float_panel(const Weight& weight, Unpack unpack, int64_t first, Rows<const float> x, int64_t rows,
-                        Rows<float> out) {
-  alignas(64) float panel[kFloatDepth * kPanel];
-  const int64_t step = round_up(ceil_div(weight.inputs, ceil_div(weight.inputs, kFloatDepth)), 16);
-  for (int64_t k = 0; k < weight.inputs; k += step) {
-    const Range inputs = {k, smaller(weight.inputs, k + step)};
-    unpack(weight, first, inputs, panel);
-    Prefetcher next = next_panel(weight, first, inputs, ceil_div(rows, kFloatRows));
-    for_each_row_tile<kFloatRows>(rows, [&](int64_t row, auto size) KC_INLINE {
-      next.fetch_share();
-      float_tile<size.value>(panel, inputs.size(), x.from(row, k), out.from(row), k);
-    });
-  }
 }
 
 }  // namespace matmul

@@ -8,8 +8,7 @@ namespace kc {
 namespace {
 namespace matmul {
 
-template <WeightKinds Kinds>
-void linear_layer(Call& call, const View& x, const Weight& weight, bool may_round) {
+inline void linear_layer(Call& call, const View& x, const Weight& weight, bool may_round) {
   const View bias = call.optional_tensor("bias", kFloats);
   call.require_rank(x, 1);
   require_weight_shape(call, weight, weight.outputs, width(x));
@@ -28,7 +27,7 @@ void linear_layer(Call& call, const View& x, const Weight& weight, bool may_roun
       RowReader<float> reader(x, done + begin, scratch);
       for (int64_t row = begin; row < end; ++row) input.set_row(row, reader.next());
     });
-    parallel_multiply<Kinds>(weight, input, count, [&](int64_t row, int64_t first, int64_t length, const float* sums) {
+    parallel_multiply(weight, input, count, [&](int64_t row, int64_t first, int64_t length, const float* sums) {
       with_float_type(out.dtype, [&](auto element) {
         auto* target = reinterpret_cast<decltype(element)*>(out.data) + (done + row) * weight.outputs + first;
         if (!offsets) return convert(sums, target, length);

@@ -8,8 +8,8 @@
 // multiply and multiply_blocks run on the calling thread. parallel_multiply spreads one product over the threads.
 #pragma once
 
-#include "kernels/matmul/rounded.h"
-#include "kernels/matmul/streams.h"
+#include "kernels/matmul/dots.h"
+#include "kernels/matmul/products.h"
 
 namespace kc {
 namespace {
@@ -37,7 +37,7 @@ class Input {
 
   void set_row(int64_t row, const float* values) const {
 #ifdef KC_HAS_DOT
-    if (bits_) return (bits_ == 8 ? round_row<8> : round_row<4>)(values, width_, length_, blocks_[row]);
+    if (bits_) return KC_TARGET::round_input(bits_, values, width_, length_, blocks_[row]);
 #endif
     // Loops read up to the end of the last cache line.
     float* target = floats_[row];
@@ -56,88 +56,24 @@ class Input {
   Rows<char> blocks_ = {};
 };
 
-constexpr int64_t kRowBlock = 128;  // rows that share an unpacked panel: they should stay in the L2 cache
-
-// Calls body(first output, first row, rows, target) to write whole panels, and keeps of the last what `outputs` covers.
-template <class Body>
-KC_INLINE inline void for_each_panel(int64_t rows, Range outputs, Rows<float> out, const Body& body) {
-  alignas(64) float spare[kRowBlock * kPanel];
-  const int64_t step = rows <= kRowBlock ? rows : round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 4);
-  for (int64_t row = 0; row < rows; row += step) {
-    const int64_t count = smaller(step, rows - row);
-    for (int64_t first = outputs.begin; first < outputs.end; first += kPanel) {
-      const Rows<float> target = out.from(row, first - outputs.begin);
-      const bool whole = first + kPanel <= outputs.end;
-      body(first, row, count, whole ? target : Rows<float>{spare, kPanel});
-      for (int64_t r = 0; !whole && r < count; ++r) convert(spare + r * kPanel, target[r], outputs.end - first);
-    }
-  }
-}
-
-template <class T>
-void multiply_dense(const Weight& weight, Rows<const float> x, int64_t rows, Range outputs, Rows<float> out) {
-  if (weight.input_stride == sizeof(T) && rows <= (sizeof(T) == 4 ? 16 : 3 * kDenseRows)) {
-    // Later tiles of rows find these outputs in the cache.
-    const int64_t step = rows <= kDenseRows ? outputs.size() : 4;
-    for (int64_t n = outputs.begin; n < outputs.end; n += step) {
-      for_each_row_tile<kDenseRows>(rows, [&](int64_t row, auto size) KC_INLINE {
-        stream_inputs<T, size.value>(weight, {n, smaller(n + step, outputs.end)}, x.from(row),
-                                     out.from(row, n - outputs.begin));
-      });
-    }
-  } else if (weight.output_stride == sizeof(T) && rows <= 4) {
-    stream_outputs<T>(weight, outputs, x, rows, out);
-  } else {
-    for_each_panel(rows, outputs, out, [&](int64_t first, int64_t row, int64_t count, Rows<float> target) {
-      float_panel(weight, unpack_dense<T>, first, x.from(row), count, target);
-    });
-  }
-}
-
-template <int Bits>
-void quantized_panel(const Weight& weight, int64_t first, Rows<const float> x, int64_t rows, Rows<float> out) {
-  bool done = rows <= 2 * kCodeRows;
-  if (done) {
-    for_each_row_tile<kCodeRows>(rows, [&](int64_t row, auto size) KC_INLINE {
-      done &= stream_codes<Bits, size.value>(weight, first, x.from(row), out.from(row));
-    });
-  }
-  if (!done) float_panel(weight, unpack_codes<Bits>, first, x, rows, out);
-}
-
-inline void multiply_quantized(const Weight& weight, const Input& input, Range rows, Range outputs, Rows<float> out) {
-  for_each_panel(rows.size(), outputs, out, [&](int64_t first, int64_t row, int64_t count, Rows<float> target) {
-#ifdef KC_HAS_DOT
-    if (input.rounded()) return rounded_panel(weight, first, input.blocks(rows.begin + row), count, target);
-#endif
-    const Rows<const float> x = input.floats(rows.begin + row);
-    (weight.bits == 8 ? quantized_panel<8> : quantized_panel<4>)(weight, first, x, count, target);
-  });
-}
-
-// The kinds of weight that a kernel can be given, so that it compiles no code for the others.
-enum WeightKinds { kDenseWeights = 1, kQuantizedWeights = 2, kAnyWeights = 3, kInt8Weights = 4 };
-
 // Writes the product of `rows` and `outputs` to out[0][0] onward. `outputs.begin` is a multiple of kTile, and ranges of
 // whole kPanels waste nothing. `input` was made for this weight.
-template <WeightKinds Kinds = kAnyWeights>
-void multiply(const Weight& weight, const Input& input, Range rows, Range outputs, Rows<float> out) {
+inline void multiply(const Weight& weight, const Input& input, Range rows, Range outputs, Rows<float> out) {
   if (rows.size() <= 0 || outputs.size() <= 0) return;
   if (!weight.inputs) {
     for (int64_t r = 0; r < rows.size(); ++r) __builtin_memset(out[r], 0, outputs.size() * sizeof(float));
     return;
   }
-  if constexpr (Kinds & kQuantizedWeights)
-    if (weight.bits) return multiply_quantized(weight, input, rows, outputs, out);
-  const auto dense = [&](auto element) {
-    multiply_dense<decltype(element)>(weight, input.floats(rows.begin), rows.size(), outputs, out);
-  };
-  if constexpr (Kinds & kDenseWeights) with_float_type(weight.dtype, dense);
-  if constexpr (Kinds & kInt8Weights) dense(int8_t{});
+#ifdef KC_HAS_DOT
+  if (input.rounded()) return KC_TARGET::multiply_rounded(weight, input.blocks(rows.begin), rows.size(), outputs, out);
+  if (weight.dtype == kI8) return KC_TARGET::multiply_int8(weight, input.floats(rows.begin), rows.size(), outputs, out);
+#endif
+  const auto product = weight.bits ? KC_FLOAT_TARGET::multiply_codes : KC_FLOAT_TARGET::multiply_dense;
+  product(weight, input.floats(rows.begin), rows.size(), outputs, out);
 }
 
 // The same, a block at a time: calls finish(row, first output, count, float* sums) for each run of a row's outputs.
-template <WeightKinds Kinds = kAnyWeights, class Finish>
+template <class Finish>
 void multiply_blocks(const Weight& weight, const Input& input, Range rows, Range outputs, Arena& scratch,
                      const Finish& finish) {
   if (rows.size() <= 0 || outputs.size() <= 0) return;
@@ -149,7 +85,7 @@ void multiply_blocks(const Weight& weight, const Input& input, Range rows, Range
     const Range these = {row, smaller(row + height, rows.end)};
     for (int64_t first = outputs.begin; first < outputs.end; first += width) {
       const int64_t count = smaller(width, outputs.end - first);
-      multiply<Kinds>(weight, input, these, {first, first + count}, sums);
+      multiply(weight, input, these, {first, first + count}, sums);
       for (int64_t r = 0; r < these.size(); ++r) finish(row + r, first, count, sums[r]);
     }
   }
@@ -185,10 +121,10 @@ void parallel_pieces(int64_t rows, int64_t outputs, double work, const Body& bod
 }
 
 // multiply_blocks on rows [0, rows) and every output, threaded.
-template <WeightKinds Kinds = kAnyWeights, class Finish>
+template <class Finish>
 void parallel_multiply(const Weight& weight, const Input& input, int64_t rows, const Finish& finish) {
   parallel_pieces(rows, weight.outputs, product_work(weight, rows), [&](Range these, Range outputs, Arena& scratch) {
-    multiply_blocks<Kinds>(weight, input, these, outputs, scratch, finish);
+    multiply_blocks(weight, input, these, outputs, scratch, finish);
   });
 }
 

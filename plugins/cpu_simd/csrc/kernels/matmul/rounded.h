@@ -7,13 +7,6 @@ namespace kc {
 namespace {
 namespace matmul {
 
-// Inputs that share a scale: never more than a group, so the rounding is at least as fine as the op allows.
-inline int rounding_length(const Weight& weight) {
-  return weight.group_size % 32 == 0 ? 32 : weight.group_size % 16 == 0 ? 16 : 8;
-}
-
-#ifdef KC_HAS_DOT
-
 typedef int32_t QuadBits __attribute__((vector_size(16)));
 
 // The largest magnitude, or NaN if there is one. It is never so small that a scale would be subnormal.
@@ -150,8 +143,6 @@ inline void rounded_panel(const Weight& weight, int64_t first, Rows<const char> 
     });
   });
 }
-
-#endif
 
 }  // namespace matmul
 }  // namespace

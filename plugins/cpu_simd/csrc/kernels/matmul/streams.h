@@ -123,6 +123,27 @@ __attribute__((noinline)) void stream_outputs(const Weight& weight, Range output
   }
 }
 
+// A dense weight of any strides, in the way that suits the number of rows.
+template <class T>
+void multiply_elements(const Weight& weight, Rows<const float> x, int64_t rows, Range outputs, Rows<float> out) {
+  if (weight.input_stride == sizeof(T) && rows <= (sizeof(T) == 4 ? 16 : 3 * kDenseRows)) {
+    // Later tiles of rows find these outputs in the cache.
+    const int64_t step = rows <= kDenseRows ? outputs.size() : 4;
+    for (int64_t n = outputs.begin; n < outputs.end; n += step) {
+      for_each_row_tile<kDenseRows>(rows, [&](int64_t row, auto size) KC_INLINE {
+        stream_inputs<T, size.value>(weight, {n, smaller(n + step, outputs.end)}, x.from(row),
+                                     out.from(row, n - outputs.begin));
+      });
+    }
+  } else if (weight.output_stride == sizeof(T) && rows <= 4) {
+    stream_outputs<T>(weight, outputs, x, rows, out);
+  } else {
+    for_each_panel(rows, outputs, out, [&](int64_t first, int64_t row, int64_t count, Rows<float> target) {
+      KC_FLOAT_TARGET::float_panel(weight, unpack_dense<T>, first, x.from(row), count, target);
+    });
+  }
+}
+
 }  // namespace matmul
 }  // namespace
 }  // namespace kc

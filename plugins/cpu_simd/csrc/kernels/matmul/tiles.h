@@ -6,6 +6,21 @@
 #define KC_UNROLL _Pragma("GCC unroll 16")
 
 namespace kc {
+
+struct Range {
+  int64_t begin, end;
+  KC_INLINE int64_t size() const { return end - begin; }
+};
+
+// Rows that are `pitch` elements apart.
+template <class T>
+struct Rows {
+  T* data;
+  int64_t pitch;
+  KC_INLINE T* operator[](int64_t row) const { return data + row * pitch; }
+  KC_INLINE Rows from(int64_t row, int64_t column = 0) const { return {data + row * pitch + column, pitch}; }
+};
+
 namespace {
 
 #ifdef KC_HAS_DOT
@@ -22,20 +37,7 @@ namespace matmul {
 constexpr int kPanel = kLanes == 16 ? 2 * kTile : kTile;
 constexpr int kVectors = kPanel / kLanes;
 constexpr int kPanelBytes = 16384;  // of a weight unpacked on the stack: half of a small L1 cache
-
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
-
-// Rows that are `pitch` elements apart.
-template <class T>
-struct Rows {
-  T* data;
-  int64_t pitch;
-  T* operator[](int64_t row) const { return data + row * pitch; }
-  Rows from(int64_t row, int64_t column = 0) const { return {data + row * pitch + column, pitch}; }
-};
+constexpr int64_t kRowBlock = 128;  // rows that share an unpacked panel: they should stay in the L2 cache
 
 inline int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 
@@ -73,6 +75,22 @@ KC_INLINE inline void for_each_row_tile(int64_t rows, const Body& body) {
     const int64_t left = rows - row, count = left <= Most ? left : left < 2 * Most ? (left + 1) / 2 : Most;
     with_count<Most>(count, [&](auto size) KC_INLINE { body(row, size); });
     row += count;
+  }
+}
+
+// Calls body(first output, first row, rows, target) to write whole panels, and keeps of the last what `outputs` covers.
+template <class Body>
+KC_INLINE inline void for_each_panel(int64_t rows, Range outputs, Rows<float> out, const Body& body) {
+  alignas(64) float spare[kRowBlock * kPanel];
+  const int64_t step = rows <= kRowBlock ? rows : round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 4);
+  for (int64_t row = 0; row < rows; row += step) {
+    const int64_t count = smaller(step, rows - row);
+    for (int64_t first = outputs.begin; first < outputs.end; first += kPanel) {
+      const Rows<float> target = out.from(row, first - outputs.begin);
+      const bool whole = first + kPanel <= outputs.end;
+      body(first, row, count, whole ? target : Rows<float>{spare, kPanel});
+      for (int64_t r = 0; !whole && r < count; ++r) convert(spare + r * kPanel, target[r], outputs.end - first);
+    }
   }
 }
 

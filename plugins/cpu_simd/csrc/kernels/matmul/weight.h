@@ -4,11 +4,6 @@
 #include "kernels/kernel.h"
 
 namespace kc {
-namespace {
-namespace matmul {
-
-constexpr int kTile = 16;       // outputs whose codes are interleaved
-constexpr int kWordBytes = 64;  // of codes: four bytes for each output of a tile
 
 struct Weight {
   const char* name;
@@ -23,6 +18,12 @@ struct Weight {
   const BF16* scales;
   int64_t group_size, groups;
 };
+
+namespace {
+namespace matmul {
+
+constexpr int kTile = 16;       // outputs whose codes are interleaved
+constexpr int kWordBytes = 64;  // of codes: four bytes for each output of a tile
 
 inline Weight dense_weight(const View& matrix, int output_axis) {
   Weight weight = {};
