@@ -1,15 +1,18 @@
 """Every error and warning that the dispatcher raises."""
 
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from .stored import public
 
 _PACKAGE = str(Path(__file__).parent / "_")
+_MACHINERY = ("kernel_core", "torch", "pluggy", "importlib", "importlib_metadata", "contextlib")
 
 
 @public
@@ -79,6 +82,18 @@ def kind_of(value: object) -> str:
     if isinstance(value, (bool, int, float, str)):
         return f"{type(value).__name__} {value!r:.60}"
     return f"a {type(value).__name__}"
+
+
+def as_list(given: object) -> list[Any]:
+    """For an argument that is one item or several. A string is one."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def place_of(error: BaseException | None) -> str:
+    """Where other people's code failed, with a leading space, for an error whose traceback is not shown."""
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    theirs = [each for each in frames if str(each[0].f_globals.get("__name__")).partition(".")[0] not in _MACHINERY]
+    return "".join(f" (at {frame.f_code.co_filename}:{line})" for frame, line in theirs[-1:])
 
 
 def summary_of(error: BaseException) -> str:

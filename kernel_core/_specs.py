@@ -1,13 +1,14 @@
 """Metadata records: all that selection and plugin hooks ever see of tensors and devices."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
 from math import prod
 from typing import Any
 
 import torch
 
-from ._errors import bad_argument, kind_of
+from ._errors import as_list, bad_argument, kind_of
 from .stored import public
 
 # Torch aligns CPU allocations to 64 bytes. Telling larger alignments apart would make equal calls miss the cache.
@@ -16,6 +17,17 @@ MAX_ALIGNMENT = 64
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def as_json(value: object) -> Any:
+    """Records, tuples, dtypes and devices as JSON's types."""
+
+    def plain(other: Any) -> object:
+        if is_dataclass(other):
+            return {each.name: getattr(other, each.name) for each in fields(other)}
+        return sorted(other) if isinstance(other, frozenset) else str(other).removeprefix("torch.")
+
+    return json.loads(json.dumps(value, default=plain))
 
 
 def alignment_of(pointer: int) -> int:
@@ -46,8 +58,8 @@ def check_format(bits: object, group_size: object, of: str) -> None:
 
 
 def feature_names(given: object, of: str) -> tuple[str, ...]:
-    names = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, Iterable) else None
-    if names is None or not all(isinstance(name, str) for name in names):
+    names = as_list(given)
+    if not all(isinstance(name, str) for name in names):
         raise bad_argument("features", f"{given!r:.80}", "names of features", of=of)
     return tuple([name.lower() for name in names])
 
@@ -56,11 +68,21 @@ def is_capability(given: object) -> bool:
     return isinstance(given, tuple) and len(given) == 2 and all(type(number) is int for number in given)
 
 
-def _device(given: Any, of: str, name: str = "device") -> torch.device:
+def parsed_device(given: Any) -> torch.device | None:
     try:
         return torch.device(given)
     except (RuntimeError, TypeError):
-        raise bad_argument(name, kind_of(given), "a torch device such as 'cpu' or 'cuda'", of=of) from None
+        return None
+
+
+def is_device_type(given: object) -> bool:
+    return isinstance(given, str) and getattr(parsed_device(given), "type", None) == given
+
+
+def checked_device(given: Any, of: str, name: str = "device") -> torch.device:
+    if (device := parsed_device(given)) is None:
+        raise bad_argument(name, kind_of(given), "a torch device such as 'cpu' or 'cuda:0'", of=of)
+    return device
 
 
 @public
@@ -95,7 +117,7 @@ class TensorSpec:
             raise bad_argument("dtype", kind_of(dtype), "a torch.dtype", of="TensorSpec")
         if not isinstance(alignment, int) or alignment < 1:
             raise bad_argument("alignment", kind_of(alignment), "a positive number of bytes", of="TensorSpec")
-        device, alignment = _device(device, "TensorSpec"), alignment_of(alignment)
+        device, alignment = checked_device(device, "TensorSpec"), alignment_of(alignment)
         self.__dict__.update(shape=shape, strides=strides, dtype=dtype, device=device)
         self.__dict__.update(alignment=alignment, requires_grad=requires_grad, pinned=pinned)
 
@@ -122,36 +144,22 @@ class TensorSpec:
         return f"{text} requires_grad" if self.requires_grad else text
 
 
+def spec_of(tensor: torch.Tensor, pointer: int = 0) -> TensorSpec:
+    layout = dict(shape=tuple(tensor.shape), strides=tensor.stride(), alignment=alignment_of(pointer))
+    return spec_with(None, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad, **layout)
+
+
+def spec_with(spec: TensorSpec | None, **changes: Any) -> TensorSpec:
+    """Skips the constructor's checks: a cache miss pays for this once per tensor, and sizes may be symbolic."""
+    new = object.__new__(TensorSpec)
+    vars(new).update(vars(spec) if spec else (), **changes)
+    return new
+
+
 def converted(spec: TensorSpec, dtype: torch.dtype, device: torch.device) -> TensorSpec:
     """The spec of a contiguous copy in another dtype or on another device."""
-    copy = object.__new__(TensorSpec)
-    copy.__dict__.update(vars(spec), strides=contiguous_strides(spec.shape), alignment=MAX_ALIGNMENT)
-    copy.__dict__.update(dtype=dtype, device=device, pinned=False)
-    return copy
-
-
-def spec_of(tensor: torch.Tensor, pointer: int = 0) -> TensorSpec:
-    """Skips the constructor's checks: a cache miss pays for this once per tensor, and sizes may be symbolic."""
-    spec = object.__new__(TensorSpec)
-    spec.__dict__.update(
-        shape=tuple(tensor.shape),
-        strides=tensor.stride(),
-        dtype=tensor.dtype,
-        device=tensor.device,
-        alignment=alignment_of(pointer),
-        requires_grad=tensor.requires_grad,
-    )
-    return spec
-
-
-def resized(spec: TensorSpec, shape: tuple[int, ...], strides: tuple[int, ...]) -> TensorSpec:
-    if strides == spec.strides and shape == spec.shape:
-        return spec
-    copy = object.__new__(TensorSpec)
-    fields = copy.__dict__
-    fields.update(spec.__dict__)
-    fields["shape"], fields["strides"] = shape, strides
-    return copy
+    strides = contiguous_strides(spec.shape)
+    return spec_with(spec, strides=strides, alignment=MAX_ALIGNMENT, dtype=dtype, device=device, pinned=False)
 
 
 @public
@@ -166,7 +174,7 @@ class QuantizedSpec:
 
     def __post_init__(self) -> None:
         of = "QuantizedSpec"
-        self.__dict__.update(shape=_sizes("shape", self.shape, of), device=_device(self.device, of))
+        self.__dict__.update(shape=_sizes("shape", self.shape, of), device=checked_device(self.device, of))
         require(self, "shape", len(self.shape) == 2, "(outputs, inputs)")
         check_format(self.bits, self.group_size, of)
 
@@ -190,7 +198,7 @@ class Device:
     def __post_init__(self) -> None:
         capability = tuple(self.capability) if isinstance(self.capability, Sequence) else self.capability
         self.__dict__.update(features=frozenset(feature_names(self.features, "Device")), capability=capability)
-        require(self, "type", _device(self.type, "Device", "type").type == self.type, "a type without an index")
+        require(self, "type", checked_device(self.type, "Device", "type").type == self.type, "a type without an index")
         require(self, "index", isinstance(self.index, int | None), "an integer, or None")
         require(self, "capability", capability is None or is_capability(capability), "(major, minor), or None")
         for name in ("vendor", "arch"):

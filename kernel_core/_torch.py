@@ -67,6 +67,8 @@ _check_torch()
 
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+# The names of torch's functions that take a `generator`.
+DRAWING = re.compile("^rand|(bernoulli_?|inomial|poisson|normal_?|uniform_|exponential_|geometric_|cauchy_)$")
 ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -80,6 +82,13 @@ function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 without_function_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
+
+
+@contextmanager
+def plain_modes(*, gradients: bool) -> Iterator[None]:
+    """Clear of the caller's inference mode, grad mode and autocast."""
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), without_autocast():
+        yield
 
 
 def forward_ad_active() -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from .. import _torch
 from .._errors import BackendError, KernelCoreError, NoKernelError
-from .._ops.arguments import Arguments, items
+from .._ops.arguments import Arguments, items, tensors_of
 from .._ops.op import Op
 from .._ops.parameters import Parameter
 from .._plugins.records import CPU, REFERENCE, canonical
@@ -24,7 +24,7 @@ from .._selection.ranking import reference_kernel
 from .._torch import run_while_tracing
 from .autocast import autocast_casts, autocast_dtype
 from .placement import checked_device_type
-from .torch_op import TorchOp, flattened, needs_grad, tensors_of
+from .torch_op import TorchOp, flattened, needs_grad
 
 _by_torch_name: dict[str, "Compiled"] = {}
 

@@ -6,18 +6,14 @@ import torch
 
 from .._errors import ArgumentError, bad_argument, did_you_mean, kind_of
 from .._ops.op import Op
+from .._specs import is_device_type
 
 _HOSTS = ("cpu", "meta")
 
 
 def checked_device_type(device_type: object, of: str) -> str | None:
-    if device_type is None:
-        return None
-    try:
-        if isinstance(device_type, str) and torch.device(device_type).type == device_type:
-            return device_type
-    except RuntimeError:
-        pass
+    if device_type is None or is_device_type(device_type):
+        return device_type  # type: ignore[return-value]
     hint = did_you_mean(str(device_type).lower().replace("rocm", "cuda"), ("cpu", "cuda", "mps", "xpu", "meta"))
     raise bad_argument(
         "device_type", kind_of(device_type), f"a torch device type such as 'cpu' or 'cuda'.{hint}", of=of

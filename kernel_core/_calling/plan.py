@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from .._ops.arguments import Arguments
+from .._ops.arguments import Arguments, map_items
 from .._ops.op import Op
 from .._plugins.call import Call
 from .._plugins.records import Kernel
@@ -16,21 +16,16 @@ from .._plugins.registration import Registered
 from .._torch import without_autocast
 from .request import CheckedCall
 
+_Run = Callable[..., Any]
+_LateCall = Call | Callable[[], Call]
+
 
 class Plan:
     """`run` takes the caller's own arguments. Few plans are asked for their call, so it may be made only then."""
 
     __slots__ = ("_call", "fallback", "kernel", "op", "run", "scope")
 
-    def __init__(
-        self,
-        run: Callable[..., Any],
-        kernel: Kernel,
-        call: Call | Callable[[], Call],
-        fallback: str | None,
-        op: Op,
-        scope: object,
-    ) -> None:
+    def __init__(self, run: _Run, kernel: Kernel, call: _LateCall, fallback: str | None, op: Op, scope: object) -> None:
         self.run, self.kernel, self._call, self.fallback = run, kernel, call, fallback
         self.op, self.scope = op, scope  # the native key holds only their addresses, so the plan keeps them alive
 
@@ -53,9 +48,7 @@ def run_traced(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return result
 
 
-def runner(
-    checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Callable[..., Any]:
+def runner(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
     """A function of the caller's own arguments, good for all calls that differ from this one only in sizes."""
     op, run = checked.request.op, _adapted(checked, registered, args, kwargs)
     if not op.mutates or checked.request.reference_only:
@@ -76,9 +69,7 @@ def runner(
     return marking_writes
 
 
-def _adapted(
-    checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Callable[..., Any]:
+def _adapted(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
     """The kernel's function itself where the caller's arguments suit it as they are; otherwise an adapter."""
     op, values = checked.request.op, checked.request.arguments
     fn = _with_steps(checked, registered.kernel.fn)
@@ -113,7 +104,7 @@ def _adapted(
     return adapter
 
 
-def _with_steps(checked: CheckedCall, fn: Callable[..., Any]) -> Callable[..., Any]:
+def _with_steps(checked: CheckedCall, fn: _Run) -> _Run:
     """`fn`, with whatever must happen around it on each call; the result takes keywords only."""
     request = checked.request
     op, device = request.op, request.device
@@ -129,27 +120,23 @@ def _with_steps(checked: CheckedCall, fn: Callable[..., Any]) -> Callable[..., A
     return fn
 
 
-def _checking(fn: Callable[..., Any], check: Callable[[Arguments], None], rest: Arguments, /, **arguments: Any) -> Any:
+def _checking(fn: _Run, check: Callable[[Arguments], None], rest: Arguments, /, **arguments: Any) -> Any:
     check(rest | arguments)  # `rest` has the parameters that the kernel leaves out
     return fn(**arguments)
 
 
 def _converting(
-    fn: Callable[..., Any], casts: dict[str, torch.dtype], joining: set[str], device: torch.device, /, **arguments: Any
+    fn: _Run, casts: dict[str, torch.dtype], joining: set[str], device: torch.device, /, **arguments: Any
 ) -> Any:
-    def joined(value: Any) -> Any:
-        # A blocking copy: the caller may refill the pinned buffer as soon as the op returns.
-        if isinstance(value, (list, tuple)):
-            return [joined(item) for item in value]
-        return value.to(device, memory_format=torch.contiguous_format) if value.is_cpu else value
+    def joined(name: str, value: Any) -> Any:  # a blocking copy: the caller may refill the buffer once the op returns
+        return value.to(device, memory_format=torch.contiguous_format) if name in joining and value.is_cpu else value
 
-    for name in joining:
-        arguments[name] = joined(arguments[name])
+    arguments = map_items(arguments, joined) if joining else arguments
     for name, dtype in casts.items():
         arguments[name] = arguments[name].to(dtype, memory_format=torch.contiguous_format)
     return fn(**arguments)
 
 
-def _within(fn: Callable[..., Any], context: Callable[[], Any], /, **arguments: Any) -> Any:
+def _within(fn: _Run, context: Callable[[], Any], /, **arguments: Any) -> Any:
     with context():
         return fn(**arguments)

@@ -7,7 +7,7 @@ import torch
 
 from .. import _torch
 from .._errors import ArgumentError, bad_argument
-from .._ops.arguments import Arguments
+from .._ops.arguments import Arguments, map_items
 from .._ops.op import Op
 from .._quantized import QuantizedWeight
 from .._selection.choice import Request
@@ -42,7 +42,7 @@ class _Survey:
         if isinstance(value, torch.Tensor):
             spec = spec_of(value, self._pointer(name, value))
         elif isinstance(value, (list, tuple)):
-            return [self.spec(name, item) if isinstance(item, (torch.Tensor, TensorSpec)) else item for item in value]
+            return [self.spec(name, item) for item in value]
         elif isinstance(value, QuantizedWeight):
             self._pointer(name, value.codes)
             self._pointer(name, value.scales)
@@ -113,8 +113,7 @@ def check_call(
         device, joining = torch.device(assumed.type, assumed.index or 0), {name for name, _ in survey.placed}
     else:
         raise bad_argument("device_type", repr(wanted), f"'{assumed.type}', as assume= says", of=op.name)
-    for name in joining:
-        specs[name] = _moved(specs[name], device, copied=assumed is None)
+    specs |= map_items({name: specs[name] for name in joining}, lambda _, spec: _moved(spec, device, assumed is None))
     if device == _META:
         reference_only = reference_only or "the device is meta"
 
@@ -138,9 +137,7 @@ def check_writable(op: Op, name: str, spec: Any) -> None:
                 raise bad_argument(name, "an expanded tensor", expected, of=op.name)
 
 
-def _moved(spec: Any, device: torch.device, *, copied: bool) -> Any:
-    if isinstance(spec, list):
-        return [_moved(item, device, copied=copied) for item in spec]
+def _moved(spec: Any, device: torch.device, copied: bool) -> Any:
     if isinstance(spec, TensorSpec) and copied and spec.device.type == "cpu":
         return converted(spec, spec.dtype, device)
     return replace(spec, device=device) if isinstance(spec, (TensorSpec, QuantizedSpec)) else spec

@@ -66,13 +66,9 @@ def python_signature(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return op, current_key(), *modes, *keys, *kwargs
 
 
-def _python_without_sizes(key: Hashable | None) -> bytes | None:
-    """Only the native key can leave its sizes out; with this one, every miss takes the full checks."""
-    return None
-
-
 signature: Callable[[object, tuple[Any, ...], dict[str, Any]], Hashable | None] = python_signature
-without_sizes: Callable[[Hashable | None], bytes | None] = _python_without_sizes
+# Only the native key can leave its sizes out; with the other, every miss takes the full checks.
+without_sizes: Callable[[Hashable | None], bytes | None] = lambda key: None  # noqa: E731
 connect: Callable[..., Callable[..., Any]] | None = None
 
 # The native key, if the core was built with a compiler. It hands every unusual call to the Python one.

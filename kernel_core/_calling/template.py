@@ -9,11 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._errors import ArgumentError
 from .._ops.arguments import Arguments
 from .._plugins.call import Call
 from .._plugins.registration import Registered
-from .._specs import TensorSpec, resized
+from .._specs import TensorSpec, spec_with
 from .plan import Plan
 from .request import CheckedCall, check_writable
 
@@ -40,29 +39,23 @@ class CallTemplate:
         for name, _ in self._tensors:
             spec = arguments[name]
             first, end = end, end + 2 * len(spec.shape)
-            arguments[name] = resized(spec, pairs[first:end:2], pairs[first + 1 : end : 2])
+            shape, strides = pairs[first:end:2], pairs[first + 1 : end : 2]
+            if shape != spec.shape or strides != spec.strides:
+                arguments[name] = spec_with(spec, shape=shape, strides=strides)
         for name in self._op.mutates:
             check_writable(self._op, name, arguments[name])
-        self._check_shapes(arguments)
-        return arguments
+        return self._op.checked(arguments, each_is_checked=True)
 
     def same_plan(self, plan: Plan, key: bytes, args: tuple[Any, ...], kwargs: Arguments) -> Plan:
         """For an op that writes to nothing. Its checks read the tensors themselves, which spares making specs."""
         arguments = self._earlier.copy()
         for name, position in self._tensors:
             arguments[name] = kwargs[name] if position is None else args[position]
-        self._check_shapes(arguments)
+        self._op.checked(arguments, each_is_checked=True)
         return Plan(plan.run, plan.kernel, partial(self._call_like, plan, key), plan.fallback, plan.op, plan.scope)
 
     def _call_like(self, plan: Plan, key: bytes) -> Call:
         return Call(plan.call.op, self.arguments(key), plan.call.device, plan.call.needs_grad)
-
-    def _check_shapes(self, arguments: Arguments) -> None:
-        try:
-            if self._op.outputs is not None:
-                self._op.outputs(arguments)
-        except ArgumentError as error:
-            raise ArgumentError(f"{self._op.name}: {error}") from None
 
 
 def suits_a_template(checked: CheckedCall) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from .. import _torch
 from .._errors import KernelCoreError
-from .._ops.arguments import Arguments, tensors
+from .._ops.arguments import Arguments, as_outputs, tensors_of
 from .._ops.op import Op
 from .._ops.parameters import Parameter
 from .._quantized import QuantizedWeight
@@ -77,7 +77,7 @@ class TorchOp:
 
     def _differentiate(self, *flat: Any) -> Any:
         """A call that needs a gradient goes the eager way, above autograd, so that nothing opaque can drop it."""
-        if needs_grad(tensors_of(dict(enumerate(flat)))):  # type: ignore[arg-type]
+        if needs_grad(tensors_of(dict(enumerate(flat)))):
             named, call, _ = self._unflattened(flat)
             return call(**named)
         with _torch.below_autograd():
@@ -88,8 +88,8 @@ class TorchOp:
         if self.op.outputs:
             shapes = self.op.outputs(arguments)
         else:
-            result: Any = reference_kernel(self.op).kernel.fn(**arguments) if self.op.returns else ()
-            shapes = [(each.shape, each.dtype) for each in ([result] if self.op.returns == 1 else result)]
+            result = reference_kernel(self.op).kernel.fn(**arguments) if self.op.returns else None
+            shapes = [(each.shape, each.dtype) for each in as_outputs(result)]
             self._promised.setdefault(_kinds(arguments.values()), set()).add(tuple(dtype for _, dtype in shapes))
         devices = [tensor.device for tensor in tensors_of(arguments) if tensor.device.type != "cpu"]
         device = devices[0] if devices else current_device(device_type or "cpu")
@@ -129,10 +129,6 @@ def _kinds(flat: Iterable[Any]) -> Hashable:
         else:
             kinds.append(value if isinstance(value, (bool, str, torch.dtype)) else value is None)
     return tuple(kinds)
-
-
-def tensors_of(arguments: Arguments) -> list[torch.Tensor]:
-    return [each for _, each in tensors(arguments, packed=True)]
 
 
 def needs_grad(given: list[torch.Tensor]) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from .. import _cache, _torch
 from .._files import checked_path
-from .._ops.arguments import tensors
+from .._ops.arguments import tensors_of
 from .._plugins.call import Call
 from .._plugins.records import SCOPE, canonical
 from .._profiles.recording import ProfileRecorder
@@ -102,8 +102,7 @@ def is_pinnable(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
         return False
     if plan.op.autocast is None and _torch.any_autocast():
         return False
-    given = {**{str(index): value for index, value in enumerate(args)}, **kwargs}
-    return not any(_torch.not_plain_memory(each) for _, each in tensors(given, packed=True))
+    return not any(map(_torch.not_plain_memory, tensors_of(dict(enumerate(args)) | kwargs)))
 
 
 def device_of(call: Call) -> torch.device:

@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -67,10 +67,7 @@ def _facts(machine: dict[str, Any]) -> list[tuple[str, str]]:
         ("cpu", "{name} ({arch}), {threads} threads".format(**machine["cpu"])),
         ("features", " ".join(machine["cpu"]["features"]) or "none"),
         ("accelerators", "\n".join(accelerators) or "none"),
-        (
-            "environment",
-            "\n".join(f"{name}={value}" for name, value in machine["environment"].items()) or "nothing set",
-        ),
+        ("environment", "\n".join(map("=".join, machine["environment"].items())) or "nothing set"),
     ]
 
 
@@ -79,10 +76,8 @@ def _versions() -> dict[str, str]:
     versions |= {name: version for name in ("cuda", "hip") if (version := getattr(torch.version, name))}
     # Torch's ROCm builds bring Triton under other names.
     for name in ("numpy", "pluggy", "triton", "triton-rocm", "pytorch-triton-rocm", "transformers"):
-        try:
+        with suppress(importlib_metadata.PackageNotFoundError):
             versions[name] = importlib_metadata.version(name)
-        except importlib_metadata.PackageNotFoundError:
-            continue
     return versions
 
 

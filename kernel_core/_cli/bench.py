@@ -54,9 +54,9 @@ def run(options: argparse.Namespace) -> int:
     results: list[dict[str, Any]] = []
     with redirect_stdout(sys.stderr), _threads(options.threads):  # whatever a plugin prints is no part of the result
         cpu, planned = describe_cpu(), list(_workloads(options))
-        with terminal.progress("", len(planned) * options.rounds) as advance:
-            for op, source, make in planned:
-                advance(op.name, steps=0)
+        with terminal.progress() as show:
+            for index, (op, source, make) in enumerate(planned):
+                (advance := partial(show, op.name, index, len(planned)))()
                 results.append({"source": source} | _contest(op, make(), options, advance))
     devices = sorted({each["device"] for each in results} - {"cpu"})
     accelerators = [describe_accelerator(torch.device(device)) for device in devices]

@@ -1,11 +1,11 @@
 """`kernel-core check`: the conformance suite."""
 
 import argparse
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 
 from rich.text import Text
 
+from ..testing import check
+from ..testing._report import findings
 from . import terminal
 from .notation import floating_dtype
 
@@ -18,14 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("backend", metavar="BACKEND", help="a backend's name, or a kernel's id such as cpu_simd/avx2")
     add("--op", dest="ops", action="append", metavar="OP", help="only this op; may be repeated")
-    add(
-        "--dtype",
-        dest="dtypes",
-        type=floating_dtype,
-        action="append",
-        metavar="DTYPE",
-        help="only this; may be repeated",
-    )
+    add("--dtype", dest="dtypes", type=floating_dtype, action="append", metavar="DTYPE", help="as --op, for a dtype")
     add("--device", help="a torch device such as cuda:1 (default: the backend's own)")
     add("--quick", action="store_true", help="only a few small cases of each kind, for emulators and sanitizers")
     add("--case", metavar="NAME", help="only the case of this name, such as 'float32: width 7'")
@@ -34,13 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..testing import check  # the other commands start faster without it
-    from ..testing._report import findings
-
     names = ("ops", "dtypes", "device", "quick", "case", "timeout", "isolate")
     chosen = {name: getattr(options, name) for name in names}
-    with _progress() as progress:
-        report = check(options.backend, progress=progress, **chosen)
+    with terminal.progress() as show:
+        report = check(options.backend, progress=lambda done, total, op: show(op, done, total), **chosen)
     if options.json:
         terminal.print_json(report.to_dict())
     else:
@@ -50,20 +40,3 @@ def run(options: argparse.Namespace) -> int:
             terminal.print_text()
         terminal.print_text(findings(report))
     return 0 if report.ok else 1
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int, str], None]]:
-    """The bar appears once the amount of work is known."""
-    with ExitStack() as stack:
-        advance: Callable[..., None] | None = None
-        shown = 0
-
-        def update(done: int, total: int, op: str) -> None:
-            nonlocal advance, shown
-            advance = advance or stack.enter_context(terminal.progress(op, total))
-            if abs(done - shown) > total // 200:  # each drawing takes a millisecond from the kernels
-                advance(op, done - shown)
-                shown = done
-
-        yield update

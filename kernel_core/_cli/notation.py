@@ -12,7 +12,7 @@ from .._errors import ArgumentError, bad_argument, did_you_mean
 from .._ops.arguments import Arguments, items, map_items
 from .._ops.op import Op
 from .._ops.parameters import Parameter
-from .._specs import QuantizedSpec, TensorSpec, contiguous_strides, dtype_name
+from .._specs import QuantizedSpec, TensorSpec, contiguous_strides, dtype_name, parsed_device
 
 SYNTAX = """\
 Arguments come by position or as NAME=VALUE. A tensor is a shape and options:
@@ -56,13 +56,6 @@ def _dtype(text: str) -> torch.dtype | None:
     return found if isinstance(found, torch.dtype) else None
 
 
-def _device(text: str) -> torch.device | None:
-    try:
-        return torch.device(text.lower())
-    except RuntimeError:
-        return None
-
-
 def floating_dtype(text: str) -> torch.dtype:
     dtype = _dtype(text)
     if dtype is None or not dtype.is_floating_point:
@@ -71,7 +64,7 @@ def floating_dtype(text: str) -> torch.dtype:
 
 
 def _device_option(text: str) -> torch.device:
-    device = _device(text)
+    device = parsed_device(text.lower())
     if device is None:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected a torch device such as cpu, cuda or cuda:1")
     return device
@@ -180,7 +173,7 @@ def _tensor(parameter: Parameter, text: str) -> _Typed:
 def _option(typed: _Typed, word: str) -> tuple[str, Any]:
     parameter, shape = typed.parameter, typed.shape
     key, _, value = word.lower().partition("=")
-    if device := _device(word):
+    if device := parsed_device(word.lower()):
         return "device", device
     if parameter.kind == "quantized":
         if word.lower() in _BITS:

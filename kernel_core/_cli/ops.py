@@ -3,11 +3,10 @@
 import argparse
 import inspect
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from typing import Any
 
-import torch
 from rich.text import Text
 
 from .._calling.queries import BackendInfo, backends
@@ -62,16 +61,14 @@ def _describe(op: Op, found: list[BackendInfo]) -> dict[str, Any]:
 
 
 def _signature(op: Op) -> str:
-    parts: list[str] = []
-    for each in op.parameters:
-        if each.keyword_only and "*" not in parts:
-            parts.append("*")
-        parts.append(each.name if each.default is REQUIRED else f"{each.name}={each.default!r}")
-    return f"{op.name}({', '.join(parts)})"
+    declared = inspect.signature(op.declaration).parameters
+    bare = [declared[each.name].replace(annotation=REQUIRED, default=each.default) for each in op.parameters]
+    return f"{op.name}{inspect.Signature(bare)}"
 
 
 def _limits(kernel: Kernel) -> list[str]:
-    limits = _dtype_limits(kernel)
+    named = kernel.dtypes.items() if isinstance(kernel.dtypes, Mapping) else [("", kernel.dtypes)]
+    limits = [f"{name}: " * bool(name) + ", ".join(map(dtype_name, each)) for name, each in named if each is not None]
     if kernel.device_type not in (None, "any"):
         limits.append(f"{kernel.device_type} devices")
     if kernel.features:
@@ -84,15 +81,6 @@ def _limits(kernel: Kernel) -> list[str]:
     if kernel.alignment:
         limits.append(f"aligned to {kernel.alignment} bytes")
     return limits if kernel.differentiable else [*limits, "no gradients"]
-
-
-def _dtype_limits(kernel: Kernel) -> list[str]:
-    def names(dtypes: Iterable[torch.dtype]) -> str:
-        return ", ".join(map(dtype_name, dtypes))
-
-    if isinstance(kernel.dtypes, Mapping):
-        return [f"{name}: {names(dtypes)}" for name, dtypes in kernel.dtypes.items() if dtypes is not None]
-    return [] if kernel.dtypes is None else [names(kernel.dtypes)]
 
 
 def _print_matrix(described: list[dict[str, Any]], names: list[str]) -> None:

@@ -6,12 +6,12 @@ look like it; pass a `Text` for colour. In a pipe nothing is coloured, wrapped o
 
 import json
 import locale
-import math
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TextIO
+from time import monotonic
+from typing import TextIO
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
@@ -90,33 +90,27 @@ def bar(fraction: float, columns: int) -> str:
 
 def print_json(value: object) -> None:
     """Strict JSON, which has no NaN or infinity: those become the strings "nan", "inf" and "-inf"."""
-    print(json.dumps(_finite(value), indent=2, allow_nan=False))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: str(float(name))), indent=2))
 
 
 @contextmanager
-def progress(description: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+def progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on stderr, if that is a terminal, which vanishes at the end. Print results after it, not inside it.
 
-    Yields `advance(description=None, steps=1)`. It is drawn only when advanced, so no thread disturbs a timing.
+    Yields `show(description, done, total)`. It is drawn only then, so that no thread disturbs a timing.
     """
     console = _console(sys.stderr)
     if not (sys.stderr.isatty() and console.is_interactive):
-        yield lambda description=None, steps=1: None
+        yield lambda description, done, total: None
         return
     label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, overflow="crop"))
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), label)
     with Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as shown:
-        task = shown.add_task(description, total=total)
+        task, drawn = shown.add_task("", visible=False), [0.0]
 
-        def advance(description: str | None = None, steps: int = 1) -> None:
-            shown.update(task, description=description, advance=steps, refresh=True)
+        def show(description: str, done: int, total: int) -> None:
+            if monotonic() > drawn[0] + 0.1:  # each drawing takes a millisecond from the kernels
+                shown.update(task, description=description, completed=done, total=total, visible=True, refresh=True)
+                drawn[0] = monotonic()
 
-        yield advance
+        yield show

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .._errors import ArgumentError, bad_argument, did_you_mean, kind_of
+from .._errors import ArgumentError, as_list, bad_argument, did_you_mean, kind_of
 from .._layers.packed import BITS, codes_of
 from .._layers.replacement import RECORD, Record, Replacement, install, is_patched, replacements_on
 from .._selection.settings import Use
@@ -121,7 +121,7 @@ def is_quantized(module: nn.Module) -> bool:
 
 def named_by(skip: Skip | Iterable[Skip], paths: dict[str, nn.Module]) -> list[str]:
     """The full names of the modules to spare. A name matches from any dot on, and may hold wildcards."""
-    listed = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, (str, nn.Module)) else [skip]
+    listed = [skip] if isinstance(skip, nn.Module) else as_list(skip)
     names: list[str] = []
     for each in listed:
         if isinstance(each, str):

@@ -61,11 +61,8 @@ def recognise_linear(module: nn.Module) -> Recipe | None:
         raise Mismatch("its weight does not exist until its first call")
     if weight is None or weight.ndim != 2 or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         return None
-    if (
-        type(weight) not in (*ORDINARY_TYPES, PackedWeight)
-        or not weight.is_floating_point()
-        or weight.layout != torch.strided
-    ):
+    dense = type(weight) in (*ORDINARY_TYPES, PackedWeight) and weight.layout == torch.strided
+    if not dense or not weight.is_floating_point():
         raise Mismatch("its weight is not a dense floating tensor")
     if type(module).forward is nn.Linear.forward:
         return partial(Linear, transposed=False)

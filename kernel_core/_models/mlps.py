@@ -4,19 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
-from typing import Any, Literal
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
 from .. import ops
 from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
+from .._ops.builtin.activations import Activation as Activation
 from .._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables
 from ..stored import stored
 from .linears import Linear
 from .probes import WIDTH, agree, noise, random_linear, rows_of_every_size, same_gradients, same_in_training, stand_in
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
-_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
+_ACTIVATIONS = get_args(Activation)
 
 
 @stored

@@ -45,17 +45,13 @@ class Norm(Replacement):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         module, form = self.module, self.form
-        if (
-            len(args) != 1
-            or kwargs
-            or type(x := args[0]) not in ORDINARY_TYPES
-            or (module.training and not form.trains)
-        ):
+        if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:
             return self.own(*args, **kwargs)
         weight = getattr(module, form.weight) if form.weight else None
         # Families differ in which dtype wins a mix. A constant epsilon may be the dtype's own.
         mixed = weight is not None and (type(weight) not in ORDINARY_TYPES or weight.dtype != x.dtype)
-        if mixed or (x.dtype != torch.float32 and (any_autocast() or x.dtype == torch.float64)):
+        untried = x.dtype != torch.float32 and (any_autocast() or x.dtype == torch.float64)
+        if mixed or untried or (module.training and not form.trains):
             return self.own(x)
         try:
             if form.centred:

@@ -5,7 +5,6 @@ Real weights would hide wrong guesses (a norm's start as ones), and may be huge,
 
 import contextvars
 import copy
-import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ from .._errors import NoKernelError
 from .._layers.replacement import Mismatch, Replacement
 from .._measure.comparison import not_near
 from .._selection.settings import use
-from .._torch import module_tables, without_autocast
+from .._torch import DRAWING, module_tables, plain_modes
 
 _M = TypeVar("_M", bound=nn.Module)
 _T = TypeVar("_T")
@@ -27,7 +26,6 @@ WIDTH = 24  # of a stand-in's hidden states, where its code lets the weights dec
 # Errors are measured against the largest value of each row. The two GELUs differ by about 2e-4 on that scale.
 TOLERANCE = 3e-5
 _BASE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_RANDOM = re.compile("^rand|bernoulli|nomial|normal_?$|poisson|gumbel|(uniform|exponential|geometric|cauchy)_")
 _generator: contextvars.ContextVar[torch.Generator] = contextvars.ContextVar("kernel_core.probe_generator")
 
 
@@ -55,7 +53,7 @@ def _draws(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return bool(kwargs.get("training", True))
     if name == "multi_head_attention_forward":
         return bool(kwargs.get("training", True) and args[10])
-    if not _RANDOM.search(name) or kwargs.get("generator") is not None:
+    if not (DRAWING.search(name) or name == "gumbel_softmax") or kwargs.get("generator") is not None:
         return False
     filled = args[0] if args else kwargs.get("tensor")
     return not getattr(filled, "is_meta", False)
@@ -66,13 +64,7 @@ def isolated(work: Callable[[], _T]) -> _T:
 
     def run() -> _T:
         _generator.set(torch.Generator().manual_seed(0))
-        with (
-            use(prefer="reference", strict=False),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            without_autocast(),
-            _NoDraws(),
-        ):
+        with use(prefer="reference", strict=False), plain_modes(gradients=False), _NoDraws():
             if torch.get_default_device().type == "cpu":
                 return work()
             with torch.device("cpu"):
@@ -127,9 +119,8 @@ def stand_in(module: _M, substitutes: Mapping[nn.Module, nn.Module] | None = Non
         return substitutes[module]  # type: ignore[return-value]
     new = object.__new__(type(module))
     nn.Module.__init__(new)
-    for name, value in vars(module).items():
-        if name not in _BASE_ATTRIBUTES and not isinstance(value, Replacement):
-            vars(new)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+    for name, value in _own_attributes(module).items():
+        vars(new)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
     (parameters, buffers, children), (new_parameters, new_buffers, new_children) = map(module_tables, (module, new))
     for name, tensor in parameters.items():
         new_parameters[name] = None if tensor is None else nn.Parameter(noise(width) if width else random_like(tensor))
@@ -184,22 +175,20 @@ def fingerprint(module: nn.Module) -> Hashable:
         return value if isinstance(value, (bool, int, float, str)) else id(value)
 
     def size_of(tensor: Tensor | None) -> Hashable:
-        return (
-            None
-            if tensor is None or nn.parameter.is_lazy(tensor)
-            else (type(tensor), tensor.dtype, tensor.layout, tensor.shape)
-        )
+        if tensor is None or nn.parameter.is_lazy(tensor):
+            return None
+        return type(tensor), tensor.dtype, tensor.layout, tensor.shape
 
     parameters, buffers, children = module_tables(module)
-    own = vars(module).items()
     return (
         type(module),
-        *(
-            (name, of(value))
-            for name, value in own
-            if name not in _BASE_ATTRIBUTES and not isinstance(value, Replacement)
-        ),
+        *((name, of(value)) for name, value in _own_attributes(module).items()),
         *((name, size_of(each)) for name, each in parameters.items()),
         *((name, id(each)) for name, each in buffers.items()),
         *((name, None if each is None else fingerprint(each)) for name, each in children.items()),
     )
+
+
+def _own_attributes(module: nn.Module) -> dict[str, Any]:
+    held = vars(module).items()
+    return {name: value for name, value in held if name not in _BASE_ATTRIBUTES and not isinstance(value, Replacement)}

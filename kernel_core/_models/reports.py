@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from .._errors import bad_argument, kind_of
 from .._layers.packed import codes_of
 from .._layers.replacement import RECORD, Record, replacements_on
+from .._specs import as_json
 from .._tables import as_text
 from ..stored import stored
 
@@ -34,7 +35,7 @@ class ModelReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The same, as JSON's types."""
-        return {"replaced": [asdict(each) for each in self.replaced], "left": [asdict(each) for each in self.left]}
+        return dict(as_json(self))
 
     def __repr__(self) -> str:
         if not self.replaced and not self.left:

@@ -36,11 +36,7 @@ class Rotary(Replacement):
 
 def recognise_rotary(module: nn.Module) -> Recipe | None:
     names = list(inspect.signature(type(module).forward).parameters)
-    if (
-        names[2:3] != ["position_ids"]
-        or any(True for _ in module.parameters())
-        or not any(True for _ in module.buffers())
-    ):
+    if names[2:3] != ["position_ids"] or [*module.parameters()] or not [*module.buffers()]:
         return None
     kinds = set(getattr(getattr(module, "config", None), "layer_types", None) or ()) if "layer_type" in names else ()
     positions = torch.tensor([[0, 1, 2, 7, 50], [3, 4, 5, 6, 900]])

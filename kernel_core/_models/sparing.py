@@ -51,12 +51,7 @@ def _heads_with_outliers(model: nn.Module, found: Found) -> Iterator[nn.Module]:
     for module in filter(is_pretrained, model.modules()):
         for head in declared_layers(module, "get_output_embeddings"):
             linear, weight = found.get(head), getattr(head, "weight", None)
-            if (
-                isinstance(linear, Linear)
-                and isinstance(weight, Tensor)
-                and not weight.is_meta
-                and not codes_of(weight)
-            ):
+            if isinstance(linear, Linear) and isinstance(weight, Tensor) and not (weight.is_meta or codes_of(weight)):
                 reaches = _reaches(module, found, linear.features()[0])
                 if any(_is_too_far(reach, weight.T if linear.transposed else weight) for reach in reaches):
                     yield head

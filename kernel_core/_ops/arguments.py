@@ -33,6 +33,10 @@ def tensors(arguments: Mapping[str, Any], *, packed: bool = False) -> list[tuple
     return found
 
 
+def tensors_of(arguments: Mapping[Any, Any]) -> list[Tensor]:
+    return [each for _, each in tensors(arguments, packed=True)]
+
+
 def as_outputs(result: Any) -> list[Any]:
     return [] if result is None else list(result) if isinstance(result, tuple) else [result]
 

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from .._errors import ArgumentError, bad_argument, kind_of
+from .._errors import ArgumentError, as_list, bad_argument, kind_of
 from .arguments import Arguments
 from .op import OPS, Autocast, Op, Outputs, Perturbation, Slack
 from .parameters import Parameter, is_tensor_hint, parameters_of
@@ -44,9 +44,7 @@ def declare(
     `perturb_inputs` instead adds random errors as large as a kernel's own; and `round_inputs` performs a rounding that
     is part of the op's meaning. With `body=False` the function is a signature, and a reference backend defines it.
     """
-    if not isinstance(mutates, Iterable | None):
-        raise bad_argument("mutates", kind_of(mutates), "names of tensor parameters", of="define_op")
-    written = (mutates,) if isinstance(mutates, str) else tuple(mutates or ())
+    written = tuple(as_list(mutates or ()))
     functions: dict[str, Any] = dict(
         outputs=outputs, check_data=check_data, slack=slack, perturb_inputs=perturb_inputs, round_inputs=round_inputs
     )
@@ -89,7 +87,7 @@ def _origin(fn: Callable[..., Any]) -> str:
 
 def _require_tensors(option: str, names: Iterable[str], parameters: Sequence[Parameter], op: str) -> None:
     tensors = [each.name for each in parameters if each.kind == "tensor"]
-    for unknown in set(names) - set(tensors):
+    for unknown in [name for name in names if name not in tensors]:
         raise bad_argument(option, repr(unknown), f"tensor parameters of {op}: {tensors}", of="define_op")
 
 

@@ -82,10 +82,11 @@ class Op:
                 raise ArgumentError(f"{self.name}: argument '{name}' is missing")
         return arguments
 
-    def checked(self, arguments: Arguments) -> Arguments:
+    def checked(self, arguments: Arguments, *, each_is_checked: bool = False) -> Arguments:
         """The arguments, tensors or specs, as kernels get them; `ArgumentError` if they break the contract."""
         try:
-            arguments = {each.name: each.checked(arguments[each.name]) for each in self.parameters}
+            if not each_is_checked:
+                arguments = {each.name: each.checked(arguments[each.name]) for each in self.parameters}
             if self.outputs is not None:
                 self.outputs(arguments)
         except ArgumentError as error:

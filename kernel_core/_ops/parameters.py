@@ -28,7 +28,7 @@ class Array(Protocol):
 
 
 class Options(TypedDict, total=False):
-    """What every op takes. A declaration that ends in `**options: Unpack[Options]` tells type checkers so."""
+    """What every op takes. A declaration that ends in `**_: Unpack[Options]` tells type checkers so."""
 
     backend: str | Sequence[str] | None
     device_type: str | None
@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
 
 A = TypeVar("A", bound=Array)  # a result has the kind of the first array
 Floats = Annotated[Array, FLOATS]
+FloatsOf = Annotated[A, FLOATS]
 
 Kind = Literal["tensor", "quantized", "float", "int", "bool", "str", "dtype"]
 _KINDS: dict[object, Kind] = {

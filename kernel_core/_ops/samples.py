@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from .._errors import bad_argument, kind_of
+from .._quantized import quantize
+from .._torch import DRAWING
 from .arguments import Arguments, map_tensors
 from .parameters import Parameter
 
@@ -58,11 +61,25 @@ def having(tensor: torch.Tensor, value: float, *places: Any) -> torch.Tensor:
 
 def sized(label: str, build: Callable[[Inputs, int], Arguments], sizes: tuple[int, ...] = EDGES) -> "Samples":
     """One sample for each size."""
+    return {f"{label} {size}": partial(lambda size, t: build(t, size), size) for size in sizes}
 
-    def at(size: int) -> Callable[[Inputs], Arguments]:
-        return lambda t: build(t, size)
 
-    return {f"{label} {size}": at(size) for size in sizes}
+def changed(samples: "Samples", change: Callable[[Inputs, Arguments], Arguments], label: str = "") -> "Samples":
+    """The samples, each with the arguments that `change` gives for it."""
+
+    def build(original: Callable[[Inputs], Arguments], t: Inputs) -> Arguments:
+        return (given := original(t)) | change(t, given)
+
+    return {label + name: partial(build, each) for name, each in samples.items()}
+
+
+def quantized(dense: "Samples", weights: list[str], bits: int, group: int, rounded: bool, note: str = "") -> "Samples":
+    label = f"int{bits}" + f" groups of {group}" * (group != 32) + " rounded input" * rounded + f"{note}, "
+
+    def change(t: Inputs, given: Arguments) -> Arguments:
+        return {name: quantize(given[name], bits, group) for name in weights} | {"quantize_input": rounded}
+
+    return changed(dense, change, label)
 
 
 Samples = Mapping[str, Callable[[Inputs], Arguments]]
@@ -79,18 +96,12 @@ def declared_samples(given: Any, parameters: tuple[Parameter, ...]) -> Samples:
 class _OwnGenerator(torch.overrides.TorchFunctionMode):
     """Gives this thread's draws on the CPU a seeded generator. The global one may be in use by another thread."""
 
-    _DRAWS = frozenset({
-        "bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "kaiming_uniform_", "log_normal_",
-        "multinomial", "normal", "normal_", "poisson", "rand", "rand_like", "randint", "randint_like", "randn",
-        "randn_like", "random_", "randperm", "uniform_",
-    })  # fmt: skip
-
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", None) in self._DRAWS and kwargs.get("generator") is None:
+        if DRAWING.search(getattr(func, "__name__", "")) and kwargs.get("generator") is None:
             given = (each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
             if torch.device(kwargs.get("device") or next(given, torch.get_default_device())).type == "cpu":
                 kwargs = kwargs | {"generator": self._generator}

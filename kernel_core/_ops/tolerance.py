@@ -44,16 +44,10 @@ def declared_tolerance(given: object) -> Mapping[torch.dtype, Tolerance]:
 
 
 def _tolerance(given: Any) -> Tolerance:
-    if isinstance(given, Mapping) and given.keys() == {"rtol", "atol"}:
-        given = given["rtol"], given["atol"]
-    pair = (given, given) if isinstance(given, (int, float)) else given
-    if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not all(_is_bound(each) for each in pair):
+    paired = isinstance(given, (tuple, list)) and len(given) == 2
+    if not paired or not all(isinstance(each, (int, float)) and each >= 0 for each in given):
         raise bad_argument("tolerance", f"{given!r:.60}", "(rtol, atol), or a dict of them by dtype", of="define_op")
-    return Tolerance(*pair)
-
-
-def _is_bound(value: object) -> bool:
-    return isinstance(value, (int, float)) and value >= 0
+    return Tolerance(*given)
 
 
 def arithmetic_step(dtype: torch.dtype) -> float:

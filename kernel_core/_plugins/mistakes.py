@@ -1,14 +1,11 @@
 """Slips in a plugin's source that would otherwise pass in silence, or be hard to find."""
 
-import traceback
-
 import pluggy
 
 from .._errors import did_you_mean
 from .._ops.op import OPS
 
 _HOOKS = ("provides_backend", "kernel_for_op", "accepts_inputs")
-_MACHINERY = ("kernel_core", "pluggy", "importlib", "importlib_metadata", "contextlib")
 
 
 def unmarked_hook(source: object, manager: pluggy.PluginManager) -> str | None:
@@ -23,12 +20,3 @@ def misspelt_op(name: str) -> str | None:
     """A name like no op's may be one from a later kernel-core, and one with a namespace may be defined later."""
     hint = "" if name in OPS or "::" in name else did_you_mean(name, OPS)
     return f"has a kernel for '{name}', which is not an op, so it never runs.{hint}" if hint else None
-
-
-def place_of(error: BaseException) -> str:
-    """Where the plugin's own code failed, with a leading space. A contained error shows no traceback."""
-    place = ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
-            place = f" (at {frame.f_code.co_filename}:{line})"
-    return place

@@ -13,11 +13,11 @@ import pluggy
 import torch
 
 from .. import _cache
-from .._errors import PluginWarning, kind_of
+from .._errors import PluginWarning, kind_of, place_of
 from .._ops.op import OPS, Op
 from .._specs import Device
 from . import hooks
-from .mistakes import misspelt_op, place_of, unmarked_hook
+from .mistakes import misspelt_op, unmarked_hook
 from .records import PLUGIN_API_VERSION, Answer, Backend, Kernel, canonical
 from .registration import Registered, register_kernels
 

@@ -1,14 +1,14 @@
 """What a plugin hands to the core: its backend and its kernels."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import torch
 
-from .._errors import bad_argument, kind_of
+from .._errors import as_list, bad_argument, kind_of
 from .._specs import MAX_ALIGNMENT, Device, feature_names, is_capability, require
 from ..stored import public
 from .call import Call
@@ -141,7 +141,7 @@ def _dtypes(given: object) -> Any:
         return None
     if isinstance(given, Mapping):
         return {name: _dtypes(each) for name, each in given.items()}
-    dtypes = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    dtypes = tuple(as_list(given))
     for dtype in dtypes:
         if not isinstance(dtype, torch.dtype):
             raise bad_argument("dtypes", kind_of(dtype), "torch dtypes, or a dict of them by argument", of="Kernel")

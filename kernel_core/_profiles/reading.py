@@ -6,16 +6,15 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, TypeVar
 
-import torch
-
 from .._errors import ArgumentError
 from .._files import reading
 from .._ops.op import OPS
 from .._plugins.records import REFERENCE, canonical
 from .._plugins.registry import plugins
+from .._specs import is_device_type
 from .checks import check_op_name, fitted, resembles
 from .ranges import from_texts
-from .records import Pin, Profile, Rejected, Section
+from .records import Pin, Profile, Section
 
 FORMAT = "kernel-core profile"
 # Version 2 adds "rejected". A reader of version 1 would pass over that key and run those kernels, so it must refuse.
@@ -31,7 +30,7 @@ def read_profile(path: str, of: str) -> Profile:
         return _parsed(path, file.read(MAX_BYTES + 1))
 
 
-def rejected_at(path: str) -> Rejected:
+def rejected_at(path: str) -> dict[str, dict[str, str]]:
     """What the profile that is about to be replaced rejects, even if its choices no longer read."""
     try:
         with reading(path, "profile", "tune") as file:
@@ -115,7 +114,7 @@ def _check_keys(record: dict[str, Any], known: Collection[str], place: str) -> N
                 raise ValueError(f'{place} has the key {key!r:.40}. Did you mean "{meant}"?')
 
 
-def _rejected(document: dict[str, Any]) -> Rejected:
+def _rejected(document: dict[str, Any]) -> dict[str, dict[str, str]]:
     rejected: dict[str, dict[str, str]] = {}
     for op, faults in _typed(document.get("rejected", {}), dict, "rejected").items():
         check_op_name(op, "a key of rejected")
@@ -146,16 +145,9 @@ def _section(given: object, place: str, backends: dict[str, str | None]) -> Sect
     device_type = _field(record, "type", str, place).strip().lower()
     # Torch learns of another vendor's devices from an extension, which a machine without their backend lacks too.
     foreign = {kernel.partition("/")[0] for pin in pins for kernel in pin.kernels} - {REFERENCE, *plugins()}
-    if not device_type.isidentifier() or not (foreign or _is_device_type(device_type)):
+    if not device_type.isidentifier() or not (foreign or is_device_type(device_type)):
         raise ValueError(f"{place}.type is {device_type!r:.40}, expected a device type with no index, such as 'cpu'")
     return Section(device_type, _field(record, "hardware", str, place), pins)
-
-
-def _is_device_type(name: str) -> bool:
-    try:
-        return torch.device(name).type == name
-    except RuntimeError:
-        return False
 
 
 def _pin(given: object, place: str, backends: dict[str, str | None]) -> Pin:

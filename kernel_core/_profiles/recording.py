@@ -49,10 +49,9 @@ class ProfileRecorder:
             ranked = [each for each in seen.order if each in seen.kernels]
             choices[case] = (tuple(dict.fromkeys([*ranked, *seen.kernels])), seen.example)
         if choices or not os.path.exists(path):
-            rejected: dict[str, dict[str, str]] = {}
-            for known in (rejected_at(path), *(each.rejected for each in self._profiles)):
-                for op, faults in known.items():
-                    rejected.setdefault(op, {}).update(faults)
+            rejected = rejected_at(path)
+            for op, faults in (each for profile in self._profiles for each in profile.rejected.items()):
+                rejected.setdefault(op, {}).update(faults)
             write_profile(path, self._workload.sections(choices), rejected, references)
         if not choices:
             warn_caller(f"the trace pins nothing: it saw no call to pin. An earlier {path} is kept", ProfileWarning)

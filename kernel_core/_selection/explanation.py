@@ -1,13 +1,11 @@
 """A choice, as users read it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from .._errors import NoKernelError
 from .._plugins.call import Call
-from .._specs import QuantizedSpec, TensorSpec, dtype_name
+from .._specs import as_json
 from ..stored import public
 from .contenders import Choice
 from .process import install_hint
@@ -45,18 +43,8 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         """The same, as JSON's types."""
-        device = self.call.device
-        return {
-            "op": self.call.op,
-            "arguments": {name: _plain(value) for name, value in self.call.items()},
-            "device": _plain(asdict(device) | {"features": sorted(device.features)}),
-            "needs_grad": self.call.needs_grad,
-            "chosen": asdict(self.chosen) if self.chosen else None,
-            "fallback": self.fallback,
-            "profile": self.profile,
-            "misfit": self.misfit,
-            "candidates": [asdict(each) for each in self.candidates],
-        }
+        record = as_json(self)
+        return dict(record.pop("call") | record)
 
     def __str__(self) -> str:
         from .._tables import as_text
@@ -76,18 +64,6 @@ def rows_of(why: Explanation) -> list[tuple[str, str, Candidate]]:
             how = ", as a fallback" if why.fallback else f" by the profile {why.profile}" if why.profile else ""
             rows.append((f"-> {each.id}", f"chosen{how}{note}", each))
     return rows
-
-
-def _plain(value: object) -> Any:
-    if isinstance(value, (TensorSpec, QuantizedSpec)):
-        value = asdict(value)
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, (tuple, list)):
-        return [_plain(item) for item in value]
-    if isinstance(value, torch.dtype):
-        return dtype_name(value)
-    return value if value is None or isinstance(value, (bool, int, float, str)) else str(value)
 
 
 def explanation_of(choice: Choice) -> Explanation:

@@ -22,7 +22,7 @@ _environment: Layer | None = None
 _layer: Layer | None = None
 
 
-def process_layer() -> Layer:
+def process_layer(*, amended: bool = True) -> Layer:
     """The environment is read once, at first use."""
     global _environment, _layer
     if _layer is None:
@@ -30,13 +30,7 @@ def process_layer() -> Layer:
             if _layer is None:
                 _environment = _layer = read_environment()
                 _warn_of_unknown_names(_environment)
-    return _layer
-
-
-def environment_layer() -> Layer:
-    process_layer()
-    assert _environment is not None
-    return _environment
+    return _layer if amended or _environment is None else _environment
 
 
 def layers_in_force() -> list[Layer]:

@@ -17,7 +17,7 @@ from .. import _torch
 from .._errors import KernelCoreError
 from . import scope
 from .policy import Layer
-from .process import environment_layer, process_layer
+from .process import process_layer
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -97,7 +97,7 @@ def _forward_of(record: object) -> _Forward | None:
     forward: _Forward | None = vars(record).get(_NOTE)
     function = _torch.function_of(record)
     if forward is None and function is None:  # a checkpoint that is not reentrant goes unseen until calls are steered
-        forward = _Forward(None, environment_layer())
+        forward = _Forward(None, process_layer(amended=False))
     if function not in (None, CheckpointFunction) and not torch.is_grad_enabled():  # so it recomputes nothing
         return forward
     if forward is not None:

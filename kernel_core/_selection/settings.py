@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self, TypeVar, cast
 
-from .._errors import BackendError, bad_argument, kind_of
+from .._errors import BackendError, as_list, bad_argument, kind_of
 from .._files import checked_path
 from .._plugins.records import SCOPE, Kernel, canonical
 from .._plugins.registration import Registered, register_kernels
@@ -106,7 +106,7 @@ def configure(
 def layer_of(of: str, *, kernels: Any = None, strict: Any = None, profile: Any = None, **names: Any) -> Layer:
     if not isinstance(strict, bool | None):
         raise bad_argument("strict", kind_of(strict), "True, False or None", of=of)
-    listed = [] if kernels is None else list(kernels) if isinstance(kernels, Iterable) else [kernels]
+    listed = [] if kernels is None else as_list(kernels)
     for kernel in listed:
         if not isinstance(kernel, Kernel):
             argument = "kernel_registry" if of in ("load_method", "kernelize") else "kernels"
@@ -134,7 +134,7 @@ def _rules(given: object, setting: str, of: str) -> Rules | None:
 
 
 def _names(given: object, setting: str, of: str) -> tuple[str, ...]:
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    names = as_list(given)
     for name in names:
         if not isinstance(name, str):
             raise bad_argument(setting, kind_of(name), "backends' names, or a dict from op to names", of=of)

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._errors import ArgumentError, bad_argument, kind_of
+from .._errors import ArgumentError, as_list, bad_argument, kind_of
 from .._layers.packed import BITS, codes_of
 from .._layers.replacement import RECORD, Record
 from .._quantized import LAYOUT_VERSION
@@ -30,7 +30,7 @@ class Config(QuantizationConfigMixin):
     def __init__(self, bits: int = 8, *, skip: str | Iterable[str] = ()) -> None:
         if type(bits) is not int or bits not in BITS.values():
             raise bad_argument("bits", kind_of(bits), "8 or 4", of="Config")
-        names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+        names = as_list(skip)
         for name in names:
             if not isinstance(name, str):
                 raise bad_argument("skip", kind_of(name), "modules' names", of="Config")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._errors import ArgumentError, BackendError, bad_argument, did_you_mean, kind_of
+from .._errors import ArgumentError, BackendError, as_list, bad_argument, did_you_mean, kind_of
 from .._ops.op import OPS
 from .._plugins.discovery import discover
 from .._plugins.plugin import Plugin
@@ -16,7 +16,7 @@ from .._plugins.records import canonical
 from .._plugins.registry import plugins
 from .._selection.devices import cpu
 from .._selection.process import find_op
-from .._specs import dtype_name
+from .._specs import checked_device, dtype_name
 from ._cases import DTYPES
 from ._collector import Progress, ResultCollector
 from ._processes import Worker, may_fork
@@ -55,7 +55,13 @@ def check(
         raise bad_argument("case", kind_of(case), "a case's name, such as 'float32: width 7'", of="check")
     if progress is not None and not callable(progress):
         raise bad_argument("progress", kind_of(progress), "a function of (done, total, op)", of="check")
-    chosen = _op_names(ops), _dtypes(dtypes), _device_name(device), quick, case
+    chosen = (
+        _op_names(ops),
+        _dtypes(dtypes),
+        None if device is None else str(checked_device(device, "check")),
+        quick,
+        case,
+    )
     job = Job(canonical(backend), *chosen, torch.get_num_threads(), sorted(cpu().features))
     some_dtypes = len(job.dtypes) < len(DTYPES)
     collector = ResultCollector(progress, one_case=case is not None, some_dtypes=some_dtypes, timeout=timeout)
@@ -69,7 +75,8 @@ def check(
         remaining = job if collector.other_cpu else _only_here(job, plugin, collector)
     elif job.ops:
         plugin.backend()
-        _require_ops(job.ops)
+        for name in job.ops:
+            find_op(name)
     if remaining and isolate and may_fork() and _is_on_the_cpu(job, plugin):
         _supervise(remaining, collector, timeout, fork=True)
     elif remaining:
@@ -120,30 +127,18 @@ def _plugin(backend: object) -> Plugin:
 def _op_names(ops: object) -> list[str] | None:
     if ops is None:
         return None
-    listed = list(ops) if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops]
+    listed = as_list(ops)
     if not listed:
         raise bad_argument("ops", "an empty list", "one or more ops, or None for all", of="check")
     return [each if isinstance(each, str) else find_op(each).name for each in listed]
 
 
 def _dtypes(dtypes: object) -> list[torch.dtype]:
-    listed = list(dtypes) if isinstance(dtypes, Iterable) else list(DTYPES) if dtypes is None else [dtypes]
+    listed = as_list(DTYPES if dtypes is None else dtypes)
     if not listed or not all(isinstance(each, torch.dtype) and each in DTYPES for each in listed):
         expected = f"one or more of {', '.join(map(str, DTYPES))}, or None for all"
         raise bad_argument("dtypes", f"{dtypes!r:.60}", expected, of="check")
     return [each for each in DTYPES if each in listed]
-
-
-def _require_ops(names: Iterable[str]) -> None:
-    for name in names:
-        find_op(name)
-
-
-def _device_name(device: Any) -> str | None:
-    try:
-        return None if device is None else str(torch.device(device))
-    except (RuntimeError, TypeError):
-        raise bad_argument("device", kind_of(device), "a torch device such as 'cpu' or 'cuda:0'", of="check") from None
 
 
 def _is_installed(plugin: Plugin) -> bool:

@@ -41,14 +41,9 @@ class ResultCollector:
     def record(self, event: str, *values: Any) -> None:
         getattr(self, f"on_{event}")(*values)
 
-    def on_other_cpu(self) -> None:
-        self.other_cpu = self.finished = True
-
-    def on_ops(self, names: list[str]) -> None:
-        self.known_ops = names
-
-    def on_device(self, device: str) -> None:
-        self.device = device
+    def on_fact(self, name: str, value: object) -> None:
+        """One of `device`, `known_ops`, `other_cpu` and `running`."""
+        setattr(self, name, value)
 
     def on_problem(self, message: str) -> None:
         self.problems[message] = None
@@ -69,9 +64,6 @@ class ResultCollector:
 
     def on_case(self, op: str, kernel: str, name: str, inputs: str) -> None:
         self.case = op, kernel, name, inputs
-
-    def on_running(self, running: bool) -> None:
-        self.running = running
 
     def on_passed(self, with_gradients: bool, empty: bool) -> None:
         assert self.case is not None

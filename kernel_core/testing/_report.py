@@ -1,9 +1,10 @@
 """What a check found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from textwrap import indent
 from typing import Any, Literal
 
+from .._specs import as_json
 from ..stored import stored
 
 Status = Literal["passed", "failed", "untested", "skipped"]
@@ -67,9 +68,7 @@ class Report:
         return not self.problems and {each.status for each in self.results} - {"skipped"} == {"passed"}
 
     def to_dict(self) -> dict[str, Any]:
-        results = [asdict(each) | {"failures": [asdict(one) for one in each.failures]} for each in self.results]
-        lists = {"results": results, "problems": list(self.problems), "notes": list(self.notes)}
-        return {"ok": self.ok, "backend": self.backend, "device": self.device, "seconds": self.seconds, **lists}
+        return {"ok": self.ok, **as_json(self)}
 
     def __str__(self) -> str:
         from .._tables import as_text

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from .._calling.placement import current_device
-from .._errors import NoKernelError, PluginWarning
+from .._errors import NoKernelError, PluginWarning, place_of
 from .._measure.trial import Declined, Fault
 from .._ops.arguments import map_tensors, tensors
 from .._ops.op import OPS, Op
@@ -27,7 +27,7 @@ from .._selection.devices import cpu
 from .._selection.process import all_ops
 from .._selection.ranking import ranking, reference_kernel
 from .._specs import spec_of
-from .._torch import without_autocast
+from .._torch import plain_modes
 from ._cases import Case, Recipe, Sample, case_name, is_case_of, recipes
 from ._guards import Placement
 from ._trial import GuardedTrial
@@ -52,7 +52,9 @@ class Job:
 
 def work(job: Job, emit: Emit, *, fenced: bool) -> None:
     if sorted(cpu().features) != job.features:
-        return emit("other_cpu")
+        emit("fact", "other_cpu", True)
+        emit("finished", 0)
+        return
     with _default_settings():
         device = _usable_device(job, emit)
         served = _survey(job, device, emit) if device else {}
@@ -73,7 +75,6 @@ def work(job: Job, emit: Emit, *, fenced: bool) -> None:
                     torch.accelerator.synchronize(device)  # raises if a kernel has ruined the device's context
                 emit("problem", f"{op.name}, {case_name(name, dtype)}: the sample or its reference raised {error!r}")
         emit("finished", len(steps))
-    return None
 
 
 @contextmanager
@@ -81,7 +82,7 @@ def _default_settings() -> Iterator[None]:
     """No scope, `configure` or variable hides a kernel, and no mode of the caller's changes what it computes."""
     token = scope.current.set(scope.DEFAULTS)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), without_autocast():
+        with plain_modes(gradients=True):
             yield
     finally:
         scope.current.reset(token)
@@ -94,7 +95,7 @@ def _usable_device(job: Job, emit: Emit) -> torch.device | None:
         emit("problem", f"a new Python process does not find backend '{name}'; pass isolate=False")
         return None
     backend = plugin.backend()
-    emit("ops", [op.name for op in all_ops()])
+    emit("fact", "known_ops", [op.name for op in all_ops()])
     if plugin.unavailable() or backend is None:
         emit("problem", f"backend '{name}' is unavailable: {plugin.unavailable()}")
         return None
@@ -106,7 +107,7 @@ def _usable_device(job: Job, emit: Emit) -> torch.device | None:
     except Exception as error:
         emit("problem", f"torch cannot use device '{wanted}' here: {str(error).strip().splitlines()[0]}")
         return None
-    emit("device", str(device))
+    emit("fact", "device", str(device))
     return device
 
 
@@ -149,7 +150,7 @@ def _steps(job: Job, op: Op, kernels: list[Registered], emit: Emit) -> list[tupl
 def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -> None:
     inputs = listed(map_tensors(case.arguments, lambda _, tensor: spec_of(tensor), packed=False))
     emit("case", case.truth.op.name, registered.kernel.id, case.name, inputs)
-    trial = GuardedTrial(registered.kernel.id, case, placement, lambda running: emit("running", running))
+    trial = GuardedTrial(registered.kernel.id, case, placement, lambda running: emit("fact", "running", running))
     try:
         trial.forward()
         empty = any(not each.numel() for _, each in tensors(case.arguments, packed=True))
@@ -157,15 +158,7 @@ def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -
     except Declined as reason:
         emit("declined", str(reason))
     except Fault as fault:
-        emit("failed", fault.kind, f"{fault}{_place(fault.__cause__)}")
-
-
-def _place(error: BaseException | None) -> str:
-    """The innermost line that is neither the core's nor torch's."""
-    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-    frames = traceback.extract_tb(error.__traceback__) if error else []
-    theirs = [each for each in frames if not each.filename.startswith(ours)]
-    return f"\nat {theirs[-1].filename}:{theirs[-1].lineno}, in {theirs[-1].name}" if theirs else ""
+        emit("failed", fault.kind, f"{fault}{place_of(fault.__cause__)}")
 
 
 def serve(job: Job, channel: int) -> NoReturn:

@@ -58,6 +58,6 @@ def test_a_terminal_gets_colour_unless_told_not_to(monkeypatch, no_color):
 @pytest.mark.parametrize("stream", [Terminal, io.StringIO])
 def test_progress_shows_only_in_a_terminal(monkeypatch, stream):
     monkeypatch.setattr(sys, "stderr", stream())
-    with terminal.progress("starting", 2) as advance:
-        advance("[working]")
+    with terminal.progress() as show:
+        show("[working]", 1, 2)
     assert "[working]" in sys.stderr.getvalue() if stream is Terminal else not sys.stderr.getvalue()

@@ -8,6 +8,8 @@ import kernel_core as kc
 from kernel_core._calling.torch_op import flattened
 from kernel_core._selection.process import find_op
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
@@ -33,7 +35,6 @@ def test_without_gradients_compiled_code_runs_eagers_kernels(small_call, ran):
     assert ran(fast, *tensors) == ran(fn, *tensors)
 
 
-@pytest.mark.slow
 def test_with_gradients_compiled_code_matches_eager(small_call):
     fn, tensors, _ = small_call(requires_grad=True)
     results = [each(*tensors) for each in (compiled(fn, dynamic=True), fn)]
@@ -49,7 +50,6 @@ def test_autocast_compiles(small_call, requires_grad):
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)
-@pytest.mark.slow
 def test_one_graph_serves_every_size_and_every_scope():
     fn = compiled(lambda x: kc.ops.rms_norm(x.T) + 1, backend="inductor", dynamic=True)
     for rows in (3, 5, 9):
@@ -137,7 +137,6 @@ def test_a_defined_op_compiles_with_mutation_and_lists(ran):
     torch.library.opcheck(torch.ops.kernel_core.compile__append.default, (cache, [x.detach()], 1, 2.0))
 
 
-@pytest.mark.slow
 def test_the_first_call_of_a_process_may_be_a_compiled_one(run_python):
     code = """
         import torch, kernel_core as kc

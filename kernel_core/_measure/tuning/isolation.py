@@ -10,7 +10,7 @@ import torch
 
 from ..._calling.plan import traces
 from ..._selection import scope
-from ..._torch import without_autocast
+from ..._torch import plain_modes
 from .workload import Calls
 
 
@@ -43,8 +43,6 @@ def as_recorded(entry: Calls) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(scope.current.reset, scope.current.set(entry.scope))
         stack.callback(traces.reset, traces.set(()))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(entry.call.needs_grad))
-        stack.enter_context(without_autocast())
+        stack.enter_context(plain_modes(gradients=entry.call.needs_grad))
         stack.enter_context(random_state_kept())
         yield

@@ -59,7 +59,7 @@ def tune(
     entries = sorted(recorder.entries.values(), key=lambda each: -each.work)
     say(f"tuning {sum(each.calls for each in entries)} calls in {len(entries)} ranges, for up to {budget:g} s")
     # A fault may show on few inputs, so passing on this workload's does not clear a kernel.
-    rejected = {op: dict(faults) for op, faults in rejected_at(path).items()}
+    rejected = rejected_at(path)
     held = _held(entries, rejected, monotonic() + budget, say)
 
     results = [_result(*each, rejected) for each in held]

@@ -1,7 +1,7 @@
 """Softmax and the gated activations."""
 
 from math import inf, nan
-from typing import Annotated, Literal, Unpack
+from typing import Literal, Unpack
 
 import torch
 
@@ -10,7 +10,7 @@ from ..arguments import Arguments
 from ..checks import check_shape
 from ..declaration import declare
 from ..op import Output
-from ..parameters import FLOATS, A, Floats, Options
+from ..parameters import A, Floats, FloatsOf, Options
 from ..samples import Inputs, Samples, having, sized
 from ..tolerance import ROUNDING, arithmetic_step
 
@@ -59,7 +59,7 @@ def _softmax_outputs(given: Arguments) -> list[Output]:
         **sized("width", lambda t, n: dict(x=t(2, n)), (352, 65_537)),
     },
 )
-def softmax(x: Annotated[A, FLOATS], dim: int = -1, **options: Unpack[Options]) -> A:
+def softmax(x: FloatsOf[A], dim: int = -1, **_: Unpack[Options]) -> A:
     """As `torch.softmax`."""
 
 
@@ -112,7 +112,5 @@ def _gated_outputs(given: Arguments) -> list[Output]:
         **sized("width", lambda t, n: dict(gate=t(1, n), up=t(1, n)), (65_537,)),
     },
 )
-def gated_activation(
-    gate: Annotated[A, FLOATS], up: Floats, activation: Activation = "silu", **options: Unpack[Options]
-) -> A:
+def gated_activation(gate: FloatsOf[A], up: Floats, activation: Activation = "silu", **_: Unpack[Options]) -> A:
     """`activation(gate) * up`, for tensors of one shape."""

@@ -7,16 +7,10 @@ import torch
 
 from ..._errors import bad_argument
 from ..arguments import Arguments
-from ..checks import (
-    check_broadcasts,
-    check_dtype,
-    check_rank,
-    check_shape,
-    check_window,
-)
+from ..checks import check_broadcasts, check_dtype, check_rank, check_shape, check_window
 from ..declaration import declare
 from ..op import Output
-from ..parameters import FLOATS, A, Array, Floats, Options
+from ..parameters import FLOATS, A, Array, Floats, FloatsOf, Options
 from ..samples import Inputs, Samples, having, sized
 from ..tolerance import arithmetic_step
 
@@ -107,7 +101,7 @@ def _outputs(given: Arguments) -> list[Output]:
 
 @declare("attention", body=False, outputs=_outputs, slack=_slack, autocast=("lower", ["q", "k", "v"]), samples=_SAMPLES)
 def attention(
-    q: Annotated[A, FLOATS],
+    q: FloatsOf[A],
     k: Floats,
     v: Floats,
     mask: Mask | None = None,
@@ -116,7 +110,7 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
-    **options: Unpack[Options],
+    **_: Unpack[Options],
 ) -> A:
     """Attention over `[batch, heads, seq, dim]`. `k` and `v` may have fewer heads, and `v` another `dim`.
 

@@ -1,13 +1,13 @@
 """The two halves of a pre-norm decoder layer, each as one op, so that a decoding step makes few calls."""
 
 from math import nan
-from typing import Annotated, Any, Unpack
+from typing import Any, Unpack
 
 import torch
 from torch.nn.functional import pad
 
 from ..._errors import bad_argument
-from ..._quantized import QuantizedWeight, quantize
+from ..._quantized import QuantizedWeight
 from ..arguments import Arguments
 from ..checks import (
     bad_shape,
@@ -21,8 +21,8 @@ from ..checks import (
 )
 from ..declaration import declare
 from ..op import Output
-from ..parameters import FLOATS, A, Floats, Options
-from ..samples import Inputs, Samples, having, sized
+from ..parameters import A, Floats, FloatsOf, Options
+from ..samples import Inputs, Samples, having, quantized, sized
 from ..tolerance import arithmetic_step
 from .activations import Activation
 from .attention import Mask
@@ -61,23 +61,14 @@ def _projection(t: Inputs, outputs: int, inputs: int) -> torch.Tensor:
 
 def _with_quantized(dense: Samples, few: list[str], projections: list[str]) -> Samples:
     """The samples; each again with int8 or int4 weights and rounded inputs; and a `few` in the other formats."""
-
-    def variant(name: str, bits: int, group_size: int, rounded: bool, chosen: list[str] = projections) -> Samples:
-        def build(t: Inputs) -> Arguments:
-            given = dense[name](t)
-            return given | {key: quantize(given[key], bits, group_size) for key in chosen} | {"quantize_input": rounded}
-
-        label = f"int{bits}" + f" groups of {group_size}" * (group_size != 32) + " rounded input" * rounded
-        return {f"{label}{' in part' * (chosen != projections)}, {name}": build}
-
     samples = dict(dense)
     for index, name in enumerate(dense):
         if "weight" not in name:
-            samples |= variant(name, (8, 4)[index % 2], 32, True)
+            samples |= quantized({name: dense[name]}, projections, (8, 4)[index % 2], 32, True)
     for name in few:
-        for bits, group_size, rounded in ((8, 32, False), (4, 32, False), (8, 32, True), (4, 24, True)):
-            samples |= variant(name, bits, group_size, rounded)
-        samples |= variant(name, 8, 32, True, projections[1:2])
+        for form in ((8, 32, False), (4, 32, False), (8, 32, True), (4, 24, True)):
+            samples |= quantized({name: dense[name]}, projections, *form)
+        samples |= quantized({name: dense[name]}, projections[1:2], 8, 32, True, " in part")
     return samples
 
 
@@ -179,7 +170,7 @@ def _attention_outputs(given: Arguments) -> list[Output]:
     samples=_with_quantized(_ATTENTION, ["a batch decoding", "prefill"], [f"{each}_weight" for each in "qkvo"]),
 )
 def attention_block(
-    x: Annotated[A, FLOATS],
+    x: FloatsOf[A],
     norm_weight: Floats,
     q_weight: Matrix,
     k_weight: Matrix,
@@ -200,7 +191,7 @@ def attention_block(
     scale: float | None = None,
     window: int | None = None,
     quantize_input: bool = False,
-    **options: Unpack[Options],
+    **_: Unpack[Options],
 ) -> A:
     """`x` plus a decoder layer's causal self-attention over `rms_norm(x, norm_weight, eps)`.
 
@@ -255,7 +246,7 @@ def _mlp_outputs(given: Arguments) -> list[Output]:
     samples=_with_quantized(_MLP, ["a batch decoding", "prefill"], ["gate_weight", "up_weight", "down_weight"]),
 )
 def mlp_block(
-    x: Annotated[A, FLOATS],
+    x: FloatsOf[A],
     norm_weight: Floats,
     gate_weight: Matrix,
     up_weight: Matrix,
@@ -263,6 +254,6 @@ def mlp_block(
     eps: float = 1e-6,
     activation: Activation = "silu",
     quantize_input: bool = False,
-    **options: Unpack[Options],
+    **_: Unpack[Options],
 ) -> A:
     """`x + down(activation(gate(n)) * up(n))`, where `n` is `rms_norm(x, norm_weight, eps)`."""

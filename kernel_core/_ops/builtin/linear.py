@@ -1,23 +1,18 @@
 """Linear layers, with dense and with quantized weights."""
 
 from math import inf, nan
-from typing import Annotated, Unpack
+from typing import Unpack
 
 import torch
 from torch.nn.functional import pad
 
-from ..._quantized import QuantizedWeight, quantize
+from ..._quantized import QuantizedWeight
 from ..arguments import Arguments
-from ..checks import (
-    bad_shape,
-    check_rank,
-    check_shape,
-    last_dimension,
-)
+from ..checks import bad_shape, check_rank, check_shape, last_dimension
 from ..declaration import declare
 from ..op import Output
-from ..parameters import FLOATS, A, Floats, Options
-from ..samples import Inputs, Samples, having, sized
+from ..parameters import A, Floats, FloatsOf, Options
+from ..samples import Inputs, Samples, having, quantized, sized
 from ..tolerance import dot_product_slack
 
 
@@ -67,64 +62,46 @@ def _outputs(given: Arguments) -> list[Output]:
     autocast="lower",
     samples={**_DENSE, "infinity": lambda t: dict(_layer(t, 3, 67, 20), x=having(t(3, 67), inf, (1, 66)))},
 )
-def linear(x: Annotated[A, FLOATS], weight: Floats, bias: Floats | None = None, **options: Unpack[Options]) -> A:
+def linear(x: FloatsOf[A], weight: Floats, bias: Floats | None = None, **_: Unpack[Options]) -> A:
     """`x @ weight.T + bias`."""
 
 
-def _quantized(names: list[str], bits: int, group_size: int = 32, *, quantize_input: bool = False) -> Samples:
-    def of(name: str) -> Samples:
-        def build(t: Inputs) -> Arguments:
-            given = _DENSE[name](t)
-            return dict(given, weight=quantize(given["weight"], bits, group_size), quantize_input=quantize_input)
-
-        label = f"int{bits}" + f" groups of {group_size}" * (group_size != 32) + " rounded input" * quantize_input
-        return {f"{label}, {name}": build}
-
-    return {label: build for name in names for label, build in of(name).items()}
-
-
-def _quantized_slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
-    x, quantized = arguments["x"], arguments["weight"]
-    weight = quantized.dequantize(torch.float64).T
+def _slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
+    x, codes = arguments["x"], arguments["weight"]
+    weight = codes.dequantize(torch.float64).T
     slack = dot_product_slack(x, weight, dtype)
     if dtype.itemsize == 2:
         # Matrix units take the dequantized weight in the input's dtype: one independent rounding for each term.
         slack = slack + torch.finfo(dtype).eps * (x.square() @ weight.square()).sqrt()
     if arguments["quantize_input"] and x.numel():
         # Each input moves by up to half of its group's step. Allow six deviations of the sum of those uniform errors.
-        size = quantized.group_size
+        size = codes.group_size
         steps = pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)).abs().amax(-1) / 127
         steps = steps.repeat_interleave(size, -1)[..., : x.shape[-1]]
         slack = slack + 6 * (steps.square() / 12 @ weight.square()).sqrt()
     return slack
 
 
-_ALL = [name for name in _DENSE if "weight" not in name]
-_FEW = ["SmolLM2-135M decode", "inputs 352", "rows 17"]
+_ALL = {name: each for name, each in _DENSE.items() if "weight" not in name}
+_FEW = {name: _DENSE[name] for name in ("SmolLM2-135M decode", "inputs 352", "rows 17")}
+_QUANTIZED = {
+    **quantized(_ALL, ["weight"], 8, 32, False),
+    **quantized(_ALL, ["weight"], 4, 32, False),
+    **quantized(_ALL, ["weight"], 8, 32, True),
+    **quantized(_ALL, ["weight"], 4, 32, True),
+    **quantized(_FEW, ["weight"], 4, 128, False),
+    **quantized(_FEW, ["weight"], 8, 64, True),
+    **quantized(_FEW, ["weight"], 4, 24, True),
+}
 
 
-@declare(
-    "quantized_linear",
-    body=False,
-    outputs=_outputs,
-    slack=_quantized_slack,
-    autocast=("lower", ["x"]),
-    samples={
-        **_quantized(_ALL, 8),
-        **_quantized(_ALL, 4),
-        **_quantized(_ALL, 8, quantize_input=True),
-        **_quantized(_ALL, 4, quantize_input=True),
-        **_quantized(_FEW, 4, 128),
-        **_quantized(_FEW, 8, 64, quantize_input=True),
-        **_quantized(_FEW, 4, 24, quantize_input=True),
-    },
-)
+@declare("quantized_linear", body=False, outputs=_outputs, slack=_slack, autocast=("lower", ["x"]), samples=_QUANTIZED)
 def quantized_linear(
-    x: Annotated[A, FLOATS],
+    x: FloatsOf[A],
     weight: QuantizedWeight,
     bias: Floats | None = None,
     *,
     quantize_input: bool = False,
-    **options: Unpack[Options],
+    **_: Unpack[Options],
 ) -> A:
     """`linear` with a weight from `quantize`. `quantize_input` lets the kernel round `x` to int8 in each group."""

@@ -7,13 +7,10 @@ import torch
 
 from ..._errors import bad_argument
 from ..arguments import Arguments
-from ..checks import (
-    check_rank,
-    check_shape,
-)
+from ..checks import check_rank, check_shape
 from ..declaration import declare
 from ..op import Output
-from ..parameters import FLOATS, INTEGERS, A, Array, Options
+from ..parameters import INTEGERS, A, Array, FloatsOf, Options
 from ..samples import Inputs, having, sized
 from ..tolerance import arithmetic_step
 
@@ -90,11 +87,11 @@ def _outputs(given: Arguments) -> list[Output]:
     },
 )
 def cross_entropy(
-    logits: Annotated[A, FLOATS],
+    logits: FloatsOf[A],
     target: Annotated[Array, INTEGERS],
     *,
     ignore_index: int = -100,
     reduction: Literal["mean", "sum", "none"] = "mean",
-    **options: Unpack[Options],
+    **_: Unpack[Options],
 ) -> A:
     """The loss of `[rows, classes]` logits against integer targets, in float32 (float64 for float64)."""

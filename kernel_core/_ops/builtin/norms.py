@@ -1,21 +1,16 @@
 """Normalisation over the last dimension."""
 
-from collections.abc import Callable
 from math import inf, nan
-from typing import Annotated, Any, Unpack
+from typing import Unpack
 
 import torch
 
 from ..arguments import Arguments
-from ..checks import (
-    check_eps,
-    check_shape,
-    last_dimension,
-)
+from ..checks import check_eps, check_shape, last_dimension
 from ..declaration import declare
 from ..op import Output
-from ..parameters import FLOATS, A, Floats, Options
-from ..samples import Inputs, Samples, having, sized
+from ..parameters import A, Floats, FloatsOf, Options
+from ..samples import Samples, changed, having, sized
 from ..tolerance import arithmetic_step
 
 _ROWS: Samples = {
@@ -48,13 +43,6 @@ _RMS: Samples = {
 }
 
 
-def _with(samples: Samples, extra: Callable[[Inputs, torch.Tensor], dict[str, Any]]) -> Samples:
-    def extended(build: Callable[[Inputs], dict[str, Any]]) -> Callable[[Inputs], dict[str, Any]]:
-        return lambda t: (given := build(t)) | extra(t, given["x"])
-
-    return {name: extended(build) for name, build in samples.items()}
-
-
 def _outputs(given: Arguments) -> list[Output]:
     width = last_dimension(given, "x")
     check_shape(given, "weight", (width,), "the last dimension of x")
@@ -65,12 +53,7 @@ def _outputs(given: Arguments) -> list[Output]:
 
 @declare("rms_norm", body=False, outputs=_outputs, samples=_RMS, autocast=("float32", ["x"], "rms_norm"))
 def rms_norm(
-    x: Annotated[A, FLOATS],
-    weight: Floats | None = None,
-    eps: float = 1e-6,
-    *,
-    offset: float = 0.0,
-    **options: Unpack[Options],
+    x: FloatsOf[A], weight: Floats | None = None, eps: float = 1e-6, *, offset: float = 0.0, **_: Unpack[Options]
 ) -> A:
     """`x / sqrt(mean(x ** 2) + eps)` over the last dimension, times `offset + weight` if there is a weight."""
 
@@ -92,20 +75,20 @@ def _sum_outputs(given: Arguments) -> list[Output]:
     round_inputs=_round_the_sum,
     autocast=("widest", ["x", "residual"]),
     samples={
-        **_with(_RMS, lambda t, x: dict(residual=t(*x.shape, scale=0.5))),
+        **changed(_RMS, lambda t, given: dict(residual=t(*given["x"].shape, scale=0.5))),
         "residual of another dtype": lambda t: dict(x=t(5, 72), residual=t(5, 72, dtype=t.other), weight=t(72)),
         "transposed residual": lambda t: dict(x=t(5, 72), residual=t(72, 5).T, weight=t(72)),
         "x as its own residual": lambda t: dict(x=(x := t(5, 72)), residual=x),
     },
 )
 def add_rms_norm(
-    x: Annotated[A, FLOATS],
+    x: FloatsOf[A],
     residual: Floats,
     weight: Floats | None = None,
     eps: float = 1e-6,
     *,
     offset: float = 0.0,
-    **options: Unpack[Options],
+    **_: Unpack[Options],
 ) -> tuple[A, A]:
     """`(rms_norm(s), s)`, where `s` is `x + residual` rounded to the dtype of `x`."""
 
@@ -127,7 +110,7 @@ def _centring_slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor | 
     slack=_centring_slack,
     autocast=("float32", ["x"], "layer_norm"),
     samples={
-        **_with(_ROWS, lambda t, x: dict(bias=t(x.shape[-1]))),
+        **changed(_ROWS, lambda t, given: dict(bias=t(given["x"].shape[-1]))),
         "GPT-2": lambda t: dict(x=t(2, 9, 768), weight=t(768), bias=t(768)),
         "BERT eps": lambda t: dict(x=t(2, 9, 384), weight=t(384), bias=t(384), eps=1e-12),
         "no weight and no bias": lambda t: dict(x=t(5, 72)),
@@ -137,10 +120,6 @@ def _centring_slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor | 
     },
 )
 def layer_norm(
-    x: Annotated[A, FLOATS],
-    weight: Floats | None = None,
-    bias: Floats | None = None,
-    eps: float = 1e-5,
-    **options: Unpack[Options],
+    x: FloatsOf[A], weight: Floats | None = None, bias: Floats | None = None, eps: float = 1e-5, **_: Unpack[Options]
 ) -> A:
     """Layer normalisation over the last dimension."""

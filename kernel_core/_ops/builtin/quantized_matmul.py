@@ -6,11 +6,7 @@ from typing import Annotated, Unpack
 import torch
 
 from ..arguments import Arguments
-from ..checks import (
-    check_broadcasts,
-    check_rank,
-    check_shape,
-)
+from ..checks import check_broadcasts, check_rank, check_shape
 from ..declaration import declare
 from ..op import Output
 from ..parameters import FLOATS, INTEGERS, A, Array, Floats, Options
@@ -101,7 +97,7 @@ def quantized_matmul(
     a_zero: _Zero | None = None,
     b_scale: Floats | None = None,
     b_zero: _Zero | None = None,
-    **options: Unpack[Options],
+    **_: Unpack[Options],
 ) -> A:
     """`((a - a_zero) * a_scale) @ ((b - b_zero) * b_scale)` in float32, for an int8 or floating `a` and an int8 `b`.
 

@@ -1,20 +1,16 @@
 """Rotary position embedding."""
 
 from math import nan
-from typing import Annotated, Unpack
+from typing import Unpack
 
 import torch
 
 from ..._errors import bad_argument
 from ..arguments import Arguments
-from ..checks import (
-    check_broadcasts,
-    check_shape,
-    last_dimension,
-)
+from ..checks import check_broadcasts, check_shape, last_dimension
 from ..declaration import declare
 from ..op import Output
-from ..parameters import FLOATS, A, Floats, Options
+from ..parameters import A, Floats, FloatsOf, Options
 from ..samples import Inputs, having, sized
 from ..tolerance import arithmetic_step
 
@@ -65,9 +61,7 @@ def _outputs(given: Arguments) -> list[Output]:
         **sized("interleaved pairs", lambda t, n: dict(x=t(3, 2 * n + 1), **tables(t, 3, n), interleaved=True)),
     },
 )
-def rope(
-    x: Annotated[A, FLOATS], cos: Floats, sin: Floats, *, interleaved: bool = False, **options: Unpack[Options]
-) -> A:
+def rope(x: FloatsOf[A], cos: Floats, sin: Floats, *, interleaved: bool = False, **_: Unpack[Options]) -> A:
     """Rotate the first `r` features of `x` in pairs, and pass the rest.
 
     `cos` and `sin` have width `r / 2` and broadcast over the other dimensions of `x`. Feature `i` pairs with
