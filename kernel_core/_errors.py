@@ -89,11 +89,11 @@ def as_list(given: object) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
-def place_of(error: BaseException | None) -> str:
-    """Where other people's code failed, with a leading space, for an error whose traceback is not shown."""
+def place_of(error: BaseException | None, form: str = " (at {file}:{line})") -> str:
+    """Where other people's code failed, for an error whose traceback is not shown."""
     frames = traceback.walk_tb(error.__traceback__ if error else None)
     theirs = [each for each in frames if str(each[0].f_globals.get("__name__")).partition(".")[0] not in _MACHINERY]
-    return "".join(f" (at {frame.f_code.co_filename}:{line})" for frame, line in theirs[-1:])
+    return "".join(form.format(file=at.f_code.co_filename, line=n, name=at.f_code.co_name) for at, n in theirs[-1:])
 
 
 def summary_of(error: BaseException) -> str:

@@ -45,6 +45,8 @@ def declare(
     is part of the op's meaning. With `body=False` the function is a signature, and a reference backend defines it.
     """
     written = tuple(as_list(mutates or ()))
+    if not all(isinstance(each, str) for each in written):
+        raise bad_argument("mutates", kind_of(mutates), "names of tensor parameters", of="define_op")
     functions: dict[str, Any] = dict(
         outputs=outputs, check_data=check_data, slack=slack, perturb_inputs=perturb_inputs, round_inputs=round_inputs
     )

@@ -158,7 +158,7 @@ def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -
     except Declined as reason:
         emit("declined", str(reason))
     except Fault as fault:
-        emit("failed", fault.kind, f"{fault}{place_of(fault.__cause__)}")
+        emit("failed", fault.kind, str(fault) + place_of(fault.__cause__, "\nat {file}:{line}, in {name}"))
 
 
 def serve(job: Job, channel: int) -> NoReturn:
