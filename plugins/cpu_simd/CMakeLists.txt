@@ -21,6 +21,8 @@ unset(KC_TARGETS CACHE)  # the next build in this folder is whole again
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${runtime_sources})
+# As one file, the runtime parses Python's and the standard library's headers once.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 add_kernels(_native ${kernel_sources})

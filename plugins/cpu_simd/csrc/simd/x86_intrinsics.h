@@ -1,7 +1,7 @@
 // The intrinsics of the instruction set being compiled.
 //
-// GCC takes most of a second to parse <immintrin.h>, in every file. Its parts are self-contained, but refuse to be
-// included unless its guard is defined. That is not a documented interface, so other versions get the whole header.
+// GCC takes most of a second to parse <immintrin.h>, in every file. Its parts refuse to be included unless its
+// guard is defined. That is not a documented interface, so other versions get the whole header.
 #pragma once
 
 #if __GNUC__ == 12 && !defined(__clang__) && !defined(_IMMINTRIN_H_INCLUDED)
@@ -14,7 +14,7 @@
 #include <fmaintrin.h>
 #ifdef __AVX512F__
 #include <avx512fintrin.h>
-#include <avx512vlintrin.h>
+typedef unsigned int __mmask32;  // all that is needed of avx512vlintrin.h, the second longest part
 #include <avx512bwintrin.h>
 #include <avx512dqintrin.h>
 #include <avx512vlbwintrin.h>
