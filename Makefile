@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := . plugins/cpu_ref plugins/cpu_simd plugins/triton_kernels plugins/cuda plugins/rocm
-NATIVE := kernel_core/_calling/_key.c $(wildcard plugins/cpu_simd/*.cmake plugins/cpu_simd/CMakeLists.txt) $(shell find plugins/cpu_simd/csrc -type f)
+SIMD_SOURCES := $(wildcard plugins/cpu_simd/*.cmake plugins/cpu_simd/CMakeLists.txt) $(shell find plugins/cpu_simd/csrc -type f)
+# These packages are not on PyPI, and must not be looked for there. With build isolation, each build starts from nothing.
+INSTALL := $(BIN)/python -m pip install -q --no-deps --no-build-isolation
 # Spinning OpenMP threads would starve the other workers.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
@@ -54,12 +56,15 @@ $(VENV)/.demo: requirements-demo.txt
 	$(BIN)/python -m pip install -q -r requirements-demo.txt
 	touch $@
 
-# --no-deps: these packages are not on PyPI, and must not be looked for there.
-$(VENV)/.packages: $(VENV)/.demo $(addsuffix /pyproject.toml,$(PACKAGES)) $(NATIVE)
-	$(BIN)/python -m pip install -q --no-deps $(addprefix -e ,$(PACKAGES))
+$(VENV)/.simd: $(VENV)/.demo plugins/cpu_simd/pyproject.toml $(SIMD_SOURCES)
+	$(INSTALL) -e plugins/cpu_simd
 	touch $@
 
-$(VENV)/.dev: requirements-dev.txt $(VENV)/.packages
+$(VENV)/.packages: $(VENV)/.demo $(addsuffix /pyproject.toml,$(PACKAGES)) kernel_core/_calling/_key.c | $(VENV)/.simd
+	$(INSTALL) $(addprefix -e ,$(filter-out plugins/cpu_simd,$(PACKAGES)))
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/.packages
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
 
