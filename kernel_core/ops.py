@@ -12,13 +12,12 @@ from ._selection.process import find_op as _find_op
 if _typing.TYPE_CHECKING:
     from ._ops.builtin import *  # noqa: F403
 else:
+    globals().update({name: _entry_point(_find_op(name)) for name in __all__})
 
     def __getattr__(name):
-        """An op is made callable on first use, since that registers it with torch."""
         if name.startswith("_"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        call = _entry_point(_find_op(name))
-        return globals().setdefault(name, call) if name in __all__ else call
+        return _entry_point(_find_op(name))
 
 
 def __dir__() -> list[str]:

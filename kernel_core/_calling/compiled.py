@@ -16,10 +16,10 @@ from .._errors import BackendError, KernelCoreError, NoKernelError
 from .._ops.arguments import Arguments, items, tensors_of
 from .._ops.op import Op
 from .._ops.parameters import Parameter
-from .._plugins.records import CPU, REFERENCE, canonical
+from .._plugins.records import CPU, REFERENCE, backend_of
 from .._selection.binding import traced
 from .._selection.named import backend_names, check_backends
-from .._selection.process import references
+from .._selection.process import OWN_REFERENCE
 from .._selection.ranking import reference_kernel
 from .._torch import run_while_tracing
 from .autocast import autocast_casts, autocast_dtype
@@ -98,8 +98,8 @@ def _one_place(tensors: list[torch.Tensor], device_type: str | None) -> bool:
 
 @run_while_tracing
 def _allows_reference(names: tuple[str, ...] | None, where: str | None) -> bool:
-    allowing = {REFERENCE, *(canonical(each.name) for each in references()), *[CPU] * (where in (None, CPU))}
-    return names is None or any(name.partition("/")[0] in allowing for name in names)
+    allowing = {REFERENCE, OWN_REFERENCE, *[CPU] * (where in (None, CPU))}
+    return names is None or any(backend_of(name) in allowing for name in names)
 
 
 def _must_inline(tensors: list[torch.Tensor]) -> bool:

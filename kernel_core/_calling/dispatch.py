@@ -51,9 +51,8 @@ def entry_point(op: Op) -> Callable[..., Any]:
 
 def _with_options(declared: inspect.Signature) -> inspect.Signature:
     own = [each for each in declared.parameters.values() if each.kind is not each.VAR_KEYWORD]
-    options = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in Options.__annotations__
-    ]
+    hints, kind = Options.__annotations__, inspect.Parameter.KEYWORD_ONLY
+    options = [inspect.Parameter(name, kind, default=None, annotation=hint) for name, hint in hints.items()]
     return declared.replace(parameters=own + options)
 
 

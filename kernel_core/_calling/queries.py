@@ -9,6 +9,7 @@ import torch
 
 from .._errors import BackendError, NoKernelError
 from .._ops.op import Op
+from .._plugins.records import backend_of
 from .._plugins.registry import plugins
 from .._selection.choice import select
 from .._selection.devices import assumed_device
@@ -112,7 +113,7 @@ def _devices(names: tuple[str, ...] | None, device_type: str | None) -> list[tor
     if device_type or not names:
         return [current_device(device_type)]
     types = []
-    for name in (name.partition("/")[0] for name in names):
+    for name in (backend_of(name) for name in names):
         backend = plugins()[name].backend() if name in plugins() and not shut_out(name) else None
         own = backend.device_type if backend and backend.device_type != "any" else None
         types.append("cpu" if name == "cpu" else own)

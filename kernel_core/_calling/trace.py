@@ -15,7 +15,7 @@ from .._plugins.records import SCOPE, canonical
 from .._profiles.recording import ProfileRecorder
 from .._selection import scope
 from .._selection.pinned import PinnedRanking
-from .._selection.process import references
+from .._selection.process import last_resort
 from .._selection.ranking import ranking
 from ..stored import public
 from .plan import Plan, traces
@@ -62,7 +62,7 @@ class Trace:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a profile that pins the kernels that ran, for `use(profile=path)`."""
         with self._lock:
-            self._recorder.save(checked_path(path, "path", "Trace.save"), [each.name for each in references()])
+            self._recorder.save(checked_path(path, "path", "Trace.save"), last_resort())
 
     def _before(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a subclass that needs the arguments before the kernel writes to them."""

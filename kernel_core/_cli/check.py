@@ -18,7 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("backend", metavar="BACKEND", help="a backend's name, or a kernel's id such as cpu_simd/avx2")
     add("--op", dest="ops", action="append", metavar="OP", help="only this op; may be repeated")
-    add("--dtype", dest="dtypes", type=floating_dtype, action="append", metavar="DTYPE", help="as --op, for a dtype")
+    add(
+        "--dtype",
+        dest="dtypes",
+        type=floating_dtype,
+        action="append",
+        metavar="DTYPE",
+        help="only this dtype; may be repeated",
+    )
     add("--device", help="a torch device such as cuda:1 (default: the backend's own)")
     add("--quick", action="store_true", help="only a few small cases of each kind, for emulators and sanitizers")
     add("--case", metavar="NAME", help="only the case of this name, such as 'float32: width 7'")

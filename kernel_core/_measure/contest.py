@@ -43,6 +43,8 @@ class Contest:
             Trial(truth, self.device, backend=kernel).verify(backward=self._backward)
         except (Fault, Declined) as objection:
             return objection.with_traceback(None)
+        except Exception as error:
+            return Fault("form", f"its result cannot be checked: {summary_of(error)}")
         return None
 
     def remove(self, kernel: str, objection: Exception) -> None:

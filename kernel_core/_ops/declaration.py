@@ -39,7 +39,8 @@ def declare(
     names), or (rule, names, the aten op whose widening it follows); without it, the reference serves such calls.
 
     The next five take the arguments as a dict. `outputs` raises `ArgumentError` if their shapes and dtypes do not fit,
-    and returns a (shape, dtype) for each result. `check_data` looks at their values, on a CPU. For the oracle, in
+    and returns a (shape, dtype) for each result; of tensors or specs alike, it reads `shape`, `ndim` and `dtype`.
+    `check_data` looks at their values, on a CPU. For the oracle, in
     float64: `slack` gives the absolute error that they justify beyond the tolerance; for a chain of steps,
     `perturb_inputs` instead adds random errors as large as a kernel's own; and `round_inputs` performs a rounding that
     is part of the op's meaning. With `body=False` the function is a signature, and a reference backend defines it.

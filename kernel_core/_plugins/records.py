@@ -27,6 +27,11 @@ def canonical(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def backend_of(name: str) -> str:
+    """The backend in a kernel's id, or in its own name."""
+    return name.partition("/")[0]
+
+
 def _is_priority(given: object) -> bool:
     """NaN would make the order depend on the order of installation."""
     return isinstance(given, (int, float)) and given == given

@@ -6,7 +6,7 @@ from operator import le
 from .._errors import ArgumentError
 from .._ops.op import OPS, Op
 from .._plugins.call import Call
-from .._plugins.records import canonical
+from .._plugins.records import backend_of, canonical
 from .._specs import Device
 from .checks import fitted, resembles
 from .ranges import Kind, classify, exact_text
@@ -44,7 +44,7 @@ class ProfileLookup:
 
     def pinned_backends(self) -> list[str]:
         """For any op on this device."""
-        return sorted({kernel.partition("/")[0] for pin in self._device_pins for kernel in pin.kernels})
+        return sorted({backend_of(kernel) for pin in self._device_pins for kernel in pin.kernels})
 
     def pins_against(self, backend: str) -> bool:
         """Whether the profile has choices for this op, and knows nothing of `backend`."""

@@ -8,7 +8,7 @@ import torch
 
 from .._errors import ArgumentError
 from .._files import write_atomically
-from .._plugins.records import REFERENCE, canonical
+from .._plugins.records import REFERENCE, backend_of, canonical
 from .._plugins.registry import plugins
 from .._version import __version__
 from .ranges import as_texts
@@ -19,7 +19,7 @@ from .records import Pin, Rejected, Section
 def write_profile(path: str, sections: Iterable[Section], rejected: Rejected, more_backends: Iterable[str]) -> None:
     """The backends of the pinned kernels are recorded, and `more_backends`, for the calls that are not listed."""
     sections = sorted(sections, key=lambda each: (each.device_type, each.hardware))
-    names = {kernel.partition("/")[0] for each in sections for pin in each.pins for kernel in pin.kernels}
+    names = {backend_of(kernel) for each in sections for pin in each.pins for kernel in pin.kernels}
     names |= {*map(canonical, more_backends)}
     document = {
         "format": FORMAT,

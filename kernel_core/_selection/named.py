@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .._errors import BackendError, bad_argument, kind_of
-from .._plugins.records import CPU, REFERENCE, SCOPE, canonical
+from .._plugins.records import CPU, REFERENCE, SCOPE, backend_of, canonical
 from .._plugins.registry import plugins
 from .process import enabled_plugins, shut_out, unknown_name
 
@@ -22,7 +22,7 @@ def backend_names(backend: object, of: str) -> tuple[str, ...] | None:
 def check_backends(names: tuple[str, ...], *, assumed: bool = False) -> None:
     """Raise `BackendError` for a name that is unknown or, unless the hardware is assumed, cannot run here."""
     for name in names:
-        problem = unknown_name(name) or _cannot_run(name.partition("/")[0], assumed)
+        problem = unknown_name(name) or _cannot_run(backend_of(name), assumed)
         if problem:
             working = [plugin.name for plugin in enabled_plugins() if not plugin.unavailable()]
             raise BackendError(f"{problem} Backends that would work: {', '.join(working) or 'none'}.")

@@ -8,14 +8,14 @@ from .._errors import ArgumentError
 from .._ops.arguments import items
 from .._ops.op import Op
 from .._plugins.call import Call
-from .._plugins.records import CPU, REFERENCE, SCOPE, canonical
+from .._plugins.records import CPU, REFERENCE, SCOPE, backend_of, canonical
 from .._plugins.registry import plugins
 from .._profiles.lookup import ProfileLookup
 from .._profiles.records import Pin, Profile
 from .contenders import Choice, Contender, Ranking, Verdict
 from .limits import input_limit
 from .policy import Policy
-from .process import shut_out
+from .process import shut_out, shuts_out_plugin
 
 
 class PinnedRanking(Ranking):
@@ -115,7 +115,7 @@ class PinnedRanking(Ranking):
                 if not self._is_wanted(kernel, asked):
                     continue
                 # The workload's own scopes may shut it out, as they did when the next kernel was pinned.
-                if reason := self._policy.shuts_out_plugin(kernel.partition("/")[0], call.device.type):
+                if reason := shuts_out_plugin(self._policy, backend_of(kernel), call.device.type):
                     refused = refused or f"it pins {kernel}, which is {reason}"
                     continue
                 return False, f"it pins {kernel}, {self._absence(kernel)}"
@@ -141,13 +141,13 @@ class PinnedRanking(Ranking):
 
     def _is_wanted(self, kernel: str, chosen_was_asked_for: bool) -> bool:
         """Whether a missing kernel would have been tried ahead of the chosen one, given `backend=` and `prefer`."""
-        names = {kernel, kernel.partition("/")[0]}
+        names = {kernel, backend_of(kernel)}
         if self._named and CPU not in self._named and not names.intersection(self._named):
             return False
         return not chosen_was_asked_for or bool(names & self._usual.asked_for)
 
     def _absence(self, kernel: str) -> str:
-        backend = kernel.partition("/")[0]
+        backend = backend_of(kernel)
         if backend not in plugins():
             return "whose backend is not installed"
         whole = (each.excluded_because for each in self._usual.contenders if canonical(each.id) == backend)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .._ops.op import Op
-from .._plugins.records import CPU, Kernel
+from .._plugins.records import Kernel
 from .._plugins.registration import Registered
 from ..stored import stored
 
@@ -49,11 +49,6 @@ class Policy(NamedTuple):
         if self.only is not None and not names & self.only:
             return f"shut out by only=[{', '.join(sorted(self.only))}]"
         return None
-
-    def shuts_out_plugin(self, name: str, device_type: str | None) -> str | None:
-        """Why no kernel of this plugin may run. It is known from the name alone, so the plugin need not be imported."""
-        names = {name, CPU} if device_type == CPU else {name}
-        return self.shuts_out(frozenset(names | {each for each in self.only or () if each.startswith(f"{name}/")}))
 
 
 def _names(rules: Rules | None, op: str | None) -> tuple[str, ...]:

@@ -1,21 +1,25 @@
 """The outermost layer of settings: the environment's, as `configure` has amended them."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from .. import _cache
 from .._errors import PluginWarning, UnknownOpError, did_you_mean
 from .._ops.op import OPS, Op
 from .._plugins.plugin import Plugin, lock
-from .._plugins.records import CPU, REFERENCE, SCOPE, canonical
+from .._plugins.records import CPU, REFERENCE, SCOPE, backend_of, canonical
 from .._plugins.registry import plugins
 from . import scope
 from .environment import PREFIX, read_environment
-from .policy import Layer, ops_named, policy_for
+from .policy import Layer, Policy, ops_named, policy_for
 
 # Settings may name these on a machine that lacks them: that is portable code, not a misspelling.
 FIRST_PARTY = ("cpu_ref", "cpu_simd", "cuda", "rocm")
+# Settings decide which plugins are imported, so they cannot ask for `Backend.reference`: to them, this is "reference".
+OWN_REFERENCE = FIRST_PARTY[0]
 INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."
 
 _environment: Layer | None = None
@@ -49,11 +53,19 @@ def amend(changes: dict[str, Any]) -> None:
         _cache.forget()
 
 
+def shuts_out_plugin(policy: Policy, name: str, device_type: str | None) -> str | None:
+    """Why no kernel of this plugin may run. It is known from the name alone, so the plugin need not be imported."""
+    wanted = {
+        each for each in policy.only or () if backend_of(each) == name or (each, name) == (REFERENCE, OWN_REFERENCE)
+    }
+    return policy.shuts_out(frozenset({name, *wanted, *[CPU] * (device_type == CPU)}))
+
+
 def shut_out(name: str) -> str | None:
     """Why the process's settings let no op use this plugin."""
     layer = layers_in_force()[-1]
-    reasons = [policy_for(op, [layer]).shuts_out_plugin(name, None) for op in ops_named(layer)]
-    if not all(reasons) or any({CPU, REFERENCE} & {*names} for _, names in layer.only or ()):
+    reasons = [shuts_out_plugin(policy_for(op, [layer]), name, None) for op in ops_named(layer)]
+    if not all(reasons) or any(CPU in names for _, names in layer.only or ()):
         return None
     setting = "disable" if "disabled" in reasons else "only"
     from_environment = getattr(layer, setting) is getattr(_environment, setting)
@@ -64,16 +76,21 @@ def enabled_plugins() -> list[Plugin]:
     return [plugin for name, plugin in plugins().items() if not shut_out(name)]
 
 
-def references() -> list[Plugin]:
-    """The enabled backends that declare `reference=True`: those for any device first, then the lowest in rank."""
-    found = [(backend, each) for each in enabled_plugins() if (backend := each.backend()) and backend.reference]
-    found.sort(key=lambda pair: (pair[0].device_type != "any", pair[0].priority, pair[0].name))
-    return [plugin for _, plugin in found]
+def references() -> Iterator[Plugin]:
+    """The enabled backends that declare `reference=True`, ours first. Each is imported only when it is reached."""
+    for plugin in sorted(enabled_plugins(), key=lambda each: each.name != OWN_REFERENCE):
+        if (backend := plugin.backend()) and backend.reference:
+            yield plugin
+
+
+def last_resort() -> list[str]:
+    """The backend that a profile records for the calls that it does not list, if there is one."""
+    return [each.name for each in islice(references(), 1)]
 
 
 def install_hint() -> str:
-    """For a call that nothing serves: a line to add, if a reference would have and none is installed."""
-    return "" if references() or any(map(shut_out, plugins())) else f"\n{INSTALL_HINT}"
+    """For a call that nothing serves: a line to add, if our reference would have and is not installed."""
+    return "" if OWN_REFERENCE in plugins() else f"\n{INSTALL_HINT}"
 
 
 def all_ops() -> list[Op]:

@@ -9,7 +9,7 @@ from .. import _cache
 from .._errors import NoKernelError
 from .._ops.op import Op
 from .._plugins.plugin import Plugin
-from .._plugins.records import CPU, REFERENCE, SCOPE, Backend, Kernel, canonical
+from .._plugins.records import CPU, REFERENCE, SCOPE, Backend, Kernel, backend_of, canonical
 from .._plugins.registration import Registered, register_kernels
 from .._plugins.registry import plugins
 from .._specs import Device
@@ -19,7 +19,7 @@ from .devices import plain_description
 from .limits import hardware_limit
 from .named import check_backends
 from .policy import Policy, policy_for
-from .process import INSTALL_HINT, layers_in_force, references
+from .process import INSTALL_HINT, OWN_REFERENCE, layers_in_force, references, shuts_out_plugin
 
 
 def ranking(op: Op, device: torch.device | Device, named: tuple[str, ...] | None) -> Ranking:
@@ -38,7 +38,7 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
     everyone = frozenset({CPU} if shared.type == CPU else ())
 
     def is_named(backend: str, *, reference: bool = False) -> bool:
-        wanted = {name.partition("/")[0] for name in named or ()}
+        wanted = {backend_of(name) for name in named or ()}
         return named is None or bool(wanted & {canonical(backend), *everyone}) or (reference and REFERENCE in wanted)
 
     contenders = []
@@ -58,7 +58,7 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
                 absent.append(Contender(backend.name, None, shared, f"has no kernel for {op.name}"))
     if op.body:
         # An outsider's op is its own reference, and answers to the names of the built-in ops' reference too.
-        names = everyone | {canonical(each.name) for each in references()}
+        names = everyone | {OWN_REFERENCE}
         base = Contender(REFERENCE, None, shared, reference=True, names=names)
         contenders.append(_contender(base, _body_kernel(op), policy))
 
@@ -101,9 +101,7 @@ def _survey(
         return None
 
     for name, plugin in plugins().items():
-        reason = policy.shuts_out_plugin(name, plain.type)
-        if reason and REFERENCE in (policy.only or ()) and plugin in references():
-            reason = policy.shuts_out_plugin(REFERENCE, plain.type)
+        reason = shuts_out_plugin(policy, name, plain.type)
         backend = None if reason else plugin.backend()
         reason = reason or (other_hardware(backend, plain) if backend else None)
         if reason:

@@ -12,7 +12,7 @@ from .._errors import ArgumentError, BackendError, as_list, bad_argument, did_yo
 from .._ops.op import OPS
 from .._plugins.discovery import discover
 from .._plugins.plugin import Plugin
-from .._plugins.records import canonical
+from .._plugins.records import backend_of, canonical
 from .._plugins.registry import plugins
 from .._selection.devices import cpu
 from .._selection.process import find_op
@@ -117,7 +117,7 @@ def assert_conforms(backend: str, **options: Any) -> Report:
 def _plugin(backend: object) -> Plugin:
     if not isinstance(backend, str):
         raise bad_argument("backend", kind_of(backend), "a backend's name or a kernel's id", of="check")
-    name = canonical(backend).partition("/")[0]
+    name = backend_of(canonical(backend))
     if name not in plugins():
         hint = f"{did_you_mean(name, plugins())} Installed: {', '.join(plugins()) or 'none'}"
         raise BackendError(f"no backend named '{name}' is installed or registered.{hint}.")

@@ -19,7 +19,7 @@ from .._measure.trial import Declined, Fault
 from .._ops.arguments import map_tensors, tensors
 from .._ops.op import OPS, Op
 from .._plugins.call import listed
-from .._plugins.records import canonical
+from .._plugins.records import backend_of, canonical
 from .._plugins.registration import Registered
 from .._plugins.registry import plugins
 from .._selection import scope
@@ -89,7 +89,7 @@ def _default_settings() -> Iterator[None]:
 
 
 def _usable_device(job: Job, emit: Emit) -> torch.device | None:
-    name = job.backend.partition("/")[0]
+    name = backend_of(job.backend)
     plugin = plugins().get(name)
     if plugin is None:
         emit("problem", f"a new Python process does not find backend '{name}'; pass isolate=False")

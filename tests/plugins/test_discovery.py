@@ -173,3 +173,30 @@ def test_a_plugin_may_call_ops_while_it_is_imported(add_distribution, run_python
         print(*[each.backend for each in trace.records])
     """)
     assert output.split() == ["by_user", "by_core"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"KERNEL_CORE_ONLY": "reference"}, {"KERNEL_CORE_DISABLE": "softmax=noisy; mine::twice=noisy"}],
+    ids=["only the reference", "disabled for each op"],
+)
+def test_looking_for_the_reference_imports_no_plugin_that_is_shut_out(add_distribution, run_python, setting):
+    add_distribution("noisy", plugin("noisy", before="print('imported')"))
+    code = """
+        import torch
+        import kernel_core as kc
+
+        @kc.define_op("mine::twice")
+        def twice(x: torch.Tensor) -> torch.Tensor:
+            return 2 * x
+
+        with kc.trace() as trace:
+            print(twice(kc.ops.softmax(torch.ones(1))).item())
+        trace.save("profile.json")
+    """
+    assert run_python(code, **setting).split() == ["2.0"]
+
+
+def test_the_torch_ops_exist_from_the_import_on(run_python):
+    code = "import torch, kernel_core as kc; print(all(hasattr(torch.ops.kernel_core, op) for op in kc.ops.__all__))"
+    assert run_python(code).strip() == "True"

@@ -11,12 +11,12 @@ from time import monotonic
 from ..._errors import ArgumentError, ProfileWarning, bad_argument, kind_of, warn_caller
 from ..._files import check_writable, checked_path
 from ..._plugins.call import shown
-from ..._plugins.records import canonical
+from ..._plugins.records import backend_of, canonical
 from ..._profiles.reading import rejected_at
 from ..._profiles.records import Rejected
 from ..._profiles.workload import Case
 from ..._profiles.writing import write_profile
-from ..._selection.process import references
+from ..._selection.process import last_resort
 from ..._selection.ranking import reference_kernel
 from ..._selection.settings import Use
 from ..contest import Contest, winner
@@ -65,12 +65,12 @@ def tune(
     results = [_result(*each, rejected) for each in held]
     # The backends of calls that were not tuned are recorded too, or strict mode would leave those to the reference.
     untuned = [
-        next((kernel.partition("/")[0] for kernel in entry.kernels if kernel not in result.rejected), None)
+        next((backend_of(kernel) for kernel in entry.kernels if kernel not in result.rejected), None)
         for entry, result in zip(entries, results, strict=True)
         if result.skipped
     ]
     if results or not os.path.exists(path):
-        backends = [*filter(None, untuned), *(each.name for each in references())]
+        backends = [*filter(None, untuned), *last_resort()]
         write_profile(path, recorder.workload.sections(_choices(entries, results)), rejected, backends)
     tuning = Tuning(path, tuple(results))
     say(summary(tuning))
