@@ -19,7 +19,7 @@ from .._ops.parameters import Parameter
 from .._plugins.records import CPU, REFERENCE, backend_of
 from .._selection.binding import traced
 from .._selection.named import backend_names, check_backends
-from .._selection.process import OWN_REFERENCE
+from .._selection.process import OWN_REFERENCE, is_reference
 from .._selection.ranking import reference_kernel
 from .._torch import run_while_tracing
 from .autocast import autocast_casts, autocast_dtype
@@ -99,7 +99,7 @@ def _one_place(tensors: list[torch.Tensor], device_type: str | None) -> bool:
 @run_while_tracing
 def _allows_reference(names: tuple[str, ...] | None, where: str | None) -> bool:
     allowing = {REFERENCE, OWN_REFERENCE, *[CPU] * (where in (None, CPU))}
-    return names is None or any(backend_of(name) in allowing for name in names)
+    return names is None or any(name in allowing or is_reference(name) for name in map(backend_of, names))
 
 
 def _must_inline(tensors: list[torch.Tensor]) -> bool:

@@ -18,7 +18,7 @@ from .policy import Layer, Policy, ops_named, policy_for
 
 # Settings may name these on a machine that lacks them: that is portable code, not a misspelling.
 FIRST_PARTY = ("cpu_ref", "cpu_simd", "cuda", "rocm")
-# Settings decide which plugins are imported, so they cannot ask for `Backend.reference`: to them, this is "reference".
+# Settings decide which plugins are imported, so they must know one reference without asking for `Backend.reference`.
 OWN_REFERENCE = FIRST_PARTY[0]
 INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."
 
@@ -55,8 +55,9 @@ def amend(changes: dict[str, Any]) -> None:
 
 def shuts_out_plugin(policy: Policy, name: str, device_type: str | None) -> str | None:
     """Why no kernel of this plugin may run. It is known from the name alone, so the plugin need not be imported."""
+    may_be_reference = name == OWN_REFERENCE or OWN_REFERENCE not in plugins()
     wanted = {
-        each for each in policy.only or () if backend_of(each) == name or (each, name) == (REFERENCE, OWN_REFERENCE)
+        each for each in policy.only or () if backend_of(each) == name or (each == REFERENCE and may_be_reference)
     }
     return policy.shuts_out(frozenset({name, *wanted, *[CPU] * (device_type == CPU)}))
 
@@ -76,11 +77,16 @@ def enabled_plugins() -> list[Plugin]:
     return [plugin for name, plugin in plugins().items() if not shut_out(name)]
 
 
+def is_reference(name: str) -> bool:
+    """Whether the backend of this name is enabled and declares `reference=True`. Asking imports it."""
+    backend = plugins()[name].backend() if name in plugins() and not shut_out(name) else None
+    return backend is not None and backend.reference
+
+
 def references() -> Iterator[Plugin]:
-    """The enabled backends that declare `reference=True`, ours first. Each is imported only when it is reached."""
-    for plugin in sorted(enabled_plugins(), key=lambda each: each.name != OWN_REFERENCE):
-        if (backend := plugin.backend()) and backend.reference:
-            yield plugin
+    """Ours first, and each imported only when it is reached."""
+    names = sorted(plugins(), key=lambda name: name != OWN_REFERENCE)
+    return (plugins()[name] for name in names if is_reference(name))
 
 
 def last_resort() -> list[str]:

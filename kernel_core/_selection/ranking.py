@@ -19,7 +19,7 @@ from .devices import plain_description
 from .limits import hardware_limit
 from .named import check_backends
 from .policy import Policy, policy_for
-from .process import INSTALL_HINT, OWN_REFERENCE, layers_in_force, references, shuts_out_plugin
+from .process import INSTALL_HINT, OWN_REFERENCE, is_reference, layers_in_force, references, shuts_out_plugin
 
 
 def ranking(op: Op, device: torch.device | Device, named: tuple[str, ...] | None) -> Ranking:
@@ -58,7 +58,7 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
                 absent.append(Contender(backend.name, None, shared, f"has no kernel for {op.name}"))
     if op.body:
         # An outsider's op is its own reference, and answers to the names of the built-in ops' reference too.
-        names = everyone | {OWN_REFERENCE}
+        names = everyone | {OWN_REFERENCE, *filter(is_reference, named or ())}
         base = Contender(REFERENCE, None, shared, reference=True, names=names)
         contenders.append(_contender(base, _body_kernel(op), policy))
 

@@ -382,12 +382,14 @@ def test_a_result_that_cannot_be_compared_is_rejected(add_backend, tmp_path):
     add_backend(
         "acme", kc.Kernel("softmax", lambda x, dim: torch.empty_like(x, device="meta"), name="meta"), priority=1
     )
-    tuning = kc.tune(lambda: kc.ops.softmax(torch.ones(4, 8)), tmp_path / "profile.json", progress=False)
+    with pytest.warns(kc.ProfileWarning, match="tune rejected acme/"):
+        tuning = kc.tune(lambda: kc.ops.softmax(torch.ones(4, 8)), tmp_path / "profile.json", progress=False)
     assert "acme/meta" in tuning.results[0].rejected
 
 
 def test_another_reference_backend_does_not_become_the_oracle(add_backend, tmp_path):
     zeros = kc.Kernel("softmax", lambda x, dim: torch.zeros_like(x), name="zeros")
     add_backend("acme", zeros, device_type="any", priority=0, reference=True)
-    tuning = kc.tune(lambda: kc.ops.softmax(torch.ones(4, 8)), tmp_path / "profile.json", progress=False)
+    with pytest.warns(kc.ProfileWarning, match="tune rejected acme/"):
+        tuning = kc.tune(lambda: kc.ops.softmax(torch.ones(4, 8)), tmp_path / "profile.json", progress=False)
     assert list(tuning.results[0].rejected) == ["acme/zeros"]
