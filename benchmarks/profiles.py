@@ -1,6 +1,7 @@
 """What a profile costs a call, and a tuned kernelized model beside the untuned one."""
 
 import argparse
+import gc
 import json
 import tempfile
 import time
@@ -47,6 +48,7 @@ def calls(folder: Path, rounds: int) -> Figures:
         assert kc.explain("rms_norm", x, weight).profile
         assert kc.explain("attention", q, caches[-1], caches[-1]).profile
 
+    gc.disable()  # or a full collection falls to the same contestant in every round
     normed = torch.nn.functional.rms_norm(x, (64,), weight, 1e-6)
     seconds = {
         "cached rms_norm, us": _both(cached, lambda got: torch.testing.assert_close(got, normed), path, 4 * rounds),
@@ -54,6 +56,7 @@ def calls(folder: Path, rounds: int) -> Figures:
             missing, lambda got: torch.testing.assert_close(got, torch.ones_like(q)), path, rounds
         ),
     }
+    gc.enable()
     return {figure: {name: each / _CALLS * 1e6 for name, each in pair.items()} for figure, pair in seconds.items()}
 
 

@@ -106,5 +106,4 @@ def is_pinnable(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
 
 def device_of(call: Call) -> torch.device:
-    device = call.device
-    return torch.device(device.type) if device.index is None else torch.device(device.type, device.index)
+    return torch.device(call.device.type, call.device.index)  # type: ignore[arg-type]

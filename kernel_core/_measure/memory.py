@@ -51,9 +51,8 @@ def copies_on_cpu(arguments: Arguments, *, widen: bool = False) -> Arguments:
 
     def copy(name: str, item: object) -> object:
         if isinstance(item, torch.Tensor):
-            return item.detach().to(
-                "cpu", torch.float64 if widen and item.is_floating_point() else item.dtype, copy=True
-            )
+            dtype = torch.float64 if widen and item.is_floating_point() else item.dtype
+            return item.detach().to("cpu", dtype, copy=True)
         return item.to("cpu") if isinstance(item, QuantizedWeight) else item
 
     return map_items(arguments, copy)

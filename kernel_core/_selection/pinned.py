@@ -24,12 +24,8 @@ class PinnedRanking(Ranking):
     pin: Pin | None = None
 
     def __init__(self, usual: Ranking, op: Op, profile: Profile, policy: Policy, named: Sequence[str] | None) -> None:
-        self.lookup, self._usual, self._policy, self._named = (
-            ProfileLookup(profile, op, usual.device),
-            usual,
-            policy,
-            named,
-        )
+        self.lookup = ProfileLookup(profile, op, usual.device)
+        self._usual, self._policy, self._named = usual, policy, named
         super().__init__(self._ordered(()), usual.device, usual.strict, usual.asked_for)
         self._by_id = {canonical(each.id): each for each in usual.contenders if each.registered}
         self._lost_backend = self._lost() if usual.strict and not named else None

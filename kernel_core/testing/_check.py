@@ -55,14 +55,8 @@ def check(
         raise bad_argument("case", kind_of(case), "a case's name, such as 'float32: width 7'", of="check")
     if progress is not None and not callable(progress):
         raise bad_argument("progress", kind_of(progress), "a function of (done, total, op)", of="check")
-    chosen = (
-        _op_names(ops),
-        _dtypes(dtypes),
-        None if device is None else str(checked_device(device, "check")),
-        quick,
-        case,
-    )
-    job = Job(canonical(backend), *chosen, torch.get_num_threads(), sorted(cpu().features))
+    where, threads = None if device is None else str(checked_device(device, "check")), torch.get_num_threads()
+    job = Job(canonical(backend), _op_names(ops), _dtypes(dtypes), where, quick, case, threads, sorted(cpu().features))
     some_dtypes = len(job.dtypes) < len(DTYPES)
     collector = ResultCollector(progress, one_case=case is not None, some_dtypes=some_dtypes, timeout=timeout)
     notes = ["Only the quick cases ran."] if quick and case is None else []
@@ -93,12 +87,8 @@ def check(
     elif ops is not None and not collector.problems:
         for missing in sorted(set(job.ops or ()) - {each.op for each in results}):
             collector.on_problem(f"backend '{backend}' has no kernel for {missing}")
-    if (
-        case is not None
-        and results
-        and not collector.problems
-        and not any(each.cases or each.declined or each.status == "skipped" for each in results)
-    ):
+    met_a_case = any(each.cases or each.declined or each.status == "skipped" for each in results)
+    if case is not None and results and not collector.problems and not met_a_case:
         raise ArgumentError(f"check: no case is named {case!r}; a name looks like 'float32: width 7'")
     return Report(
         backend, collector.device, results, tuple(collector.problems), tuple(notes), time.perf_counter() - started
