@@ -21,10 +21,11 @@ try:
         ProfileWarning,
         UnknownOpError,
     )
+    from ._frozen import FrozenWeight, freeze
     from ._ops.op import Op
     from ._plugins.call import Call
     from ._plugins.hooks import hookimpl
-    from ._plugins.records import PLUGIN_API_VERSION, Backend, Kernel
+    from ._plugins.records import PLUGIN_API_VERSION, Backend, Gradient, Kernel
     from ._plugins.registry import register, unregister
     from ._quantized import QuantizedWeight, quantize
     from ._specs import Device, QuantizedSpec, TensorSpec
@@ -35,10 +36,11 @@ finally:
 
 __all__ = [
     "PLUGIN_API_VERSION", "ArgumentError", "Backend", "BackendError", "BackendInfo", "Call", "Candidate", "Device",
-    "Explanation", "FallbackWarning", "Kernel", "KernelCoreError", "KernelUnavailable", "Module", "NoKernelError", "Op",
-    "PluginWarning", "ProfileWarning", "QuantizedSpec", "QuantizedWeight", "TensorSpec", "Trace", "TraceRecord",
-    "UnknownOpError", "backends", "configure", "define_op", "explain", "get_kernel", "has_kernel", "hookimpl",
-    "kernelize", "ops", "quantize", "register", "report", "restore", "trace", "tune", "unregister", "use",
+    "Explanation", "FallbackWarning", "FrozenWeight", "Gradient", "Kernel", "KernelCoreError", "KernelUnavailable",
+    "Module", "NoKernelError", "Op", "PluginWarning", "ProfileWarning", "QuantizedSpec", "QuantizedWeight",
+    "TensorSpec", "Trace", "TraceRecord", "UnknownOpError", "backends", "configure", "define_op", "explain", "freeze",
+    "get_kernel", "has_kernel", "hookimpl", "kernelize", "ops", "quantize", "register", "report", "restore", "trace",
+    "tune", "unregister", "use",
 ]  # fmt: skip
 
 # What a first call can do without is imported on first use.

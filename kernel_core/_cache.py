@@ -26,6 +26,16 @@ latest_plans = [tables.plans]  # where the native key finds them without a looku
 scope_keys: dict[Any, Any] = {}  # they stand for settings alone, so no change outdates them
 
 
+class _Training:
+    """Compiled code inlines a reference that nothing could replace. Dynamo guards on this, which says if it may."""
+
+    def __init__(self) -> None:
+        self.is_steered = False  # for good, once the program has added a kernel, restricted the choice, or traced
+
+
+training = _Training()
+
+
 def forget() -> None:
     global tables
     tables = Tables()

@@ -20,7 +20,7 @@ TILE = 16  # output rows whose codes are interleaved
 _CHUNK = 1 << 19  # elements rounded at once, so that temporaries stay in cache
 
 
-def _check_storage(of: str, **tensors: torch.Tensor) -> None:
+def check_storage(of: str, **tensors: torch.Tensor) -> None:
     """Torch reads a freed storage without a check, and the process dies."""
     if torch.compiler.is_compiling() or interception():
         return
@@ -97,7 +97,7 @@ class QuantizedWeight:
         """The same weight on another device."""
         if not isinstance(device, (torch.device, str, int)):
             raise bad_argument("device", device, "a device; dequantize() gives floats", of="QuantizedWeight.to")
-        _check_storage("QuantizedWeight.to", codes=self.codes, scales=self.scales)
+        check_storage("QuantizedWeight.to", codes=self.codes, scales=self.scales)
         codes, scales = (tensor.to(device, non_blocking=non_blocking) for tensor in (self.codes, self.scales))
         return replace(self, codes=codes, scales=scales)
 
@@ -106,7 +106,7 @@ class QuantizedWeight:
         of = "QuantizedWeight.dequantize"
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise bad_argument("dtype", dtype, "a floating dtype", of=of)
-        _check_storage(of, codes=self.codes, scales=self.scales)
+        check_storage(of, codes=self.codes, scales=self.scales)
         codes = self.codes if self.bits == 8 else torch.cat((self.codes & 15, self.codes >> 4), dim=-1)
         tiles, groups, _ = self.scales.shape
         levels = codes.transpose(1, 2).reshape(tiles, TILE, groups, self.group_size).float() - (1 << self.bits - 1)
@@ -116,7 +116,7 @@ class QuantizedWeight:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Plain tensors, for safetensors or `torch.save`. "format" is (version, bits, group size, outputs, inputs)."""
-        _check_storage("QuantizedWeight.state_dict", codes=self.codes, scales=self.scales)
+        check_storage("QuantizedWeight.state_dict", codes=self.codes, scales=self.scales)
         header = torch.tensor([self.version, self.bits, self.group_size, *self.shape], device="cpu")
         return {"codes": self.codes, "scales": self.scales, "format": header}
 
@@ -134,13 +134,13 @@ class QuantizedWeight:
             raise bad_argument("format", f"{dtype_name(header.dtype)}{list(header.shape)}", "a vector of int64", of=of)
         if header.is_meta:
             raise bad_argument("format", "a meta tensor", "one that holds its data", of=of)
-        _check_storage(of, format=header)
+        check_storage(of, format=header)
         if header[0] == LAYOUT_VERSION and len(header) != 5:
             raise bad_argument("format", f"{len(header)} numbers", "5", of=of)
         # A later layout may have another header; the constructor refuses it by its version.
         version, bits, group_size, outputs, inputs = [*header[:5].tolist(), 0, 0, 0, 0][:5]
         weight = cls(tensors["codes"], tensors["scales"], (outputs, inputs), bits, group_size, version)
-        _check_storage(of, codes=weight.codes, scales=weight.scales)
+        check_storage(of, codes=weight.codes, scales=weight.scales)
         if not weight.scales.is_meta and not weight.scales.isfinite().all():
             raise bad_argument("scales", "NaN or infinity", "finite values: the data are damaged", of=of)
         return weight
@@ -216,7 +216,7 @@ def quantize(weight: torch.Tensor, bits: int = 8, group_size: int = 32) -> Quant
     if weight.ndim != 2 or not weight.is_floating_point():
         came = f"{dtype_name(weight.dtype)}{list(weight.shape)}"
         raise bad_argument("weight", came, "a floating matrix (outputs, inputs)", of="quantize")
-    _check_storage("quantize", weight=weight)
+    check_storage("quantize", weight=weight)
     largest = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)
     shape = (weight.shape[0], weight.shape[1])
     codes_shape, scales_shape = stored_shapes(shape, bits, group_size)

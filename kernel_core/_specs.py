@@ -97,6 +97,7 @@ class TensorSpec:
     alignment: int
     requires_grad: bool
     pinned: bool = False  # for `explain`: a pinned host tensor joins a call on a GPU
+    frozen: bool = False
 
     def __init__(
         self,
@@ -108,6 +109,7 @@ class TensorSpec:
         requires_grad: bool = False,
         *,
         pinned: bool = False,
+        frozen: bool = False,
     ) -> None:
         shape = _sizes("shape", shape)
         strides = contiguous_strides(shape) if strides is None else _sizes("strides", strides)
@@ -119,7 +121,7 @@ class TensorSpec:
             raise bad_argument("alignment", kind_of(alignment), "a positive number of bytes", of="TensorSpec")
         device, alignment = checked_device(device, "TensorSpec"), alignment_of(alignment)
         self.__dict__.update(shape=shape, strides=strides, dtype=dtype, device=device)
-        self.__dict__.update(alignment=alignment, requires_grad=requires_grad, pinned=pinned)
+        self.__dict__.update(alignment=alignment, requires_grad=requires_grad, pinned=pinned, frozen=frozen)
 
     @property
     def ndim(self) -> int:
@@ -141,7 +143,7 @@ class TensorSpec:
         text = f"{dtype_name(self.dtype)}{list(self.shape)}"
         if not self.is_contiguous():
             text += f" strides {list(self.strides)}"
-        return f"{text} requires_grad" if self.requires_grad else text
+        return text + " requires_grad" * self.requires_grad + " frozen" * self.frozen
 
 
 def spec_of(tensor: torch.Tensor, pointer: int = 0) -> TensorSpec:
@@ -171,6 +173,7 @@ class QuantizedSpec:
     bits: int = 8
     group_size: int = 32
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - immutable
+    frozen: bool = False
 
     def __post_init__(self) -> None:
         of = "QuantizedSpec"
@@ -179,7 +182,7 @@ class QuantizedSpec:
         check_format(self.bits, self.group_size, of)
 
     def __str__(self) -> str:
-        return f"int{self.bits}{list(self.shape)} in groups of {self.group_size}"
+        return f"int{self.bits}{list(self.shape)} in groups of {self.group_size}" + " frozen" * self.frozen
 
 
 @public

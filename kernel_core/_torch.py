@@ -8,12 +8,12 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.autograd.function import BackwardCFunction
 from torch.utils import _pytree, checkpoint
 
@@ -28,7 +28,8 @@ OLDEST = (2, 11)
 NEEDED = {
     "torch._C": (
         "DisableTorchFunction", "DisableTorchFunctionSubclass",
-        "_AutoDispatchBelowAutograd", "_DisableAutocast", "_are_functorch_transforms_active",
+        "DispatchKey", "_AutoDispatchBelowAutograd", "_DisableAutocast", "_SetExcludeDispatchKeyGuard",
+        "_are_functorch_transforms_active",
         "_current_graph_task_id", "_dispatch_has_kernel_for_dispatch_key", "_dispatch_key_for_device",
         "_get_tracing_state", "_has_storage", "_is_any_autocast_enabled", "_is_fwd_grad_enabled",
         "_is_torch_function_mode_enabled", "_is_tracing", "_len_torch_dispatch_stack", "_set_tracing_state",
@@ -37,14 +38,16 @@ NEEDED = {
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
         "_top_saved_tensors_default_hooks",
     ),
+    "torch._C._profiler": ("_RecordFunctionFast",),
     "torch": ("Tensor._is_zerotensor", "Tensor._make_wrapper_subclass", "_disable_dynamo", "_is_functional_tensor"),
     "torch._library.simple_registry": ("singleton",),
     "torch._ops": ("_len_torch_dispatch_stack_pre_dispatch",),
     "torch.autograd.forward_ad": ("_current_level",),
     "torch.autograd.function": ("BackwardCFunction.apply", "BackwardCFunction._sequence_nr"),
+    "torch.autograd.profiler": ("_is_profiler_enabled",),
     "torch.autograd.graph": ("_engine_run_backward",),
     "torch.nn.modules.module": ("_global_forward_hooks", "_global_forward_pre_hooks"),
-    "torch.utils._pytree": ("tree_leaves", "tree_map", "tree_map_only"),
+    "torch.utils._pytree": ("tree_leaves", "tree_map_only"),
     "torch.utils.checkpoint": ("_CheckpointFrame",),
 }  # fmt: skip
 
@@ -66,7 +69,7 @@ def _check_torch() -> None:
 _check_torch()
 
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+tree_map_only = _pytree.tree_map_only
 # The names of torch's functions that take a `generator`.
 DRAWING = re.compile("^rand|(bernoulli_?|inomial|poisson|normal_?|uniform_|exponential_|geometric_|cauchy_)$")
 ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -89,6 +92,43 @@ def plain_modes(*, gradients: bool) -> Iterator[None]:
     """Clear of the caller's inference mode, grad mode and autocast."""
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), without_autocast():
         yield
+
+
+@contextmanager
+def above_autograd() -> Iterator[None]:
+    """Within a torch op's implementation, autograd records nothing; within this block, it does again."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def is_tracing_gradients(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a compiler's tracer has these tensors, and wants no derivative but the backward one."""
+    return (
+        bool(_dispatch_modes())
+        and any(map(not_plain_memory, tensors))
+        and not (functorch_active() or forward_ad_active())
+    )
+
+
+def first_saved_tensors(ctx: Any, count: int) -> tuple[Any, ...]:
+    """Where torch can leave the others packed, a write to one of those is no error."""
+    raw = ctx._raw_saved_tensors[:count]
+    return (
+        tuple([each.unpack() for each in raw])
+        if all(hasattr(each, "unpack") for each in raw)
+        else tuple(ctx.saved_tensors[:count])
+    )
+
+
+profiled: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
+PROFILING = (vars(profiler), "_is_profiler_enabled")  # for the native key
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
 
 
 def forward_ad_active() -> bool:

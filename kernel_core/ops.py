@@ -5,11 +5,17 @@ Every op also takes `backend=` (a name, a kernel's id, or a list of them in orde
 
 import typing as _typing
 
+from . import _composites  # noqa: F401 - it declares its ops, and those that they call
 from ._calling.dispatch import entry_point as _entry_point
-from ._ops.builtin import __all__ as __all__
 from ._selection.process import find_op as _find_op
 
+__all__ = [  # noqa: F405
+    "add_rms_norm", "attention", "attention_block", "cross_entropy", "gated_activation", "layer_norm", "linear",
+    "mlp_block", "quantized_linear", "quantized_matmul", "rms_norm", "rope", "softmax",
+]  # fmt: skip
+
 if _typing.TYPE_CHECKING:
+    from ._composites import *  # noqa: F403
     from ._ops.builtin import *  # noqa: F403
 else:
     globals().update({name: _entry_point(_find_op(name)) for name in __all__})

@@ -39,10 +39,10 @@ typedef struct {
 } Key;
 
 static PyObject *settings;  // keeps the objects below alive
-static PyObject *tensor_type, *parameter_type, *quantized_type, *array_type, *scope_variable;
+static PyObject *tensor_type, *parameter_type, *quantized_type, *array_type, *frozen_type, *owners, *scope_variable;
 static PyObject *unusual, *function_modes, *forward_ad, *dual_level, *in_python;
 static PyObject *graph_task, *top_hooks, *forward_gradients_on, *inference_mode, *steered;
-static PyObject *requires_grad, *scope_key;
+static PyObject *requires_grad, *scope_key, *frozen_values;
 static PyObject *quantized_fields[5];
 static int (*read_tensor)(void *, DLTensor *);
 // See native_access in _torch.py. A tensor's handle is the address of a pointer to its TensorImpl.
@@ -89,6 +89,14 @@ static int fits_storage(void *implementation, double span, int itemsize) {
   return ((double)offset + span) * itemsize <= (double)size;  // doubles are exact to 2^53 bytes, and cannot overflow
 }
 
+// Whether the tensor belongs to a frozen weight; -1 on an error.
+static int is_owned(PyObject *tensor) {
+  PyObject *id = PyLong_FromVoidPtr(tensor);
+  const int owned = id ? PyDict_Contains(owners, id) : -1;
+  Py_XDECREF(id);
+  return owned;
+}
+
 // The sizes of a quantized weight's tensors are `fixed`: they count among the words.
 static int put_tensor(Key *key, PyObject *object, int fixed) {
   DLTensor tensor;
@@ -115,7 +123,10 @@ static int put_tensor(Key *key, PyObject *object, int fixed) {
   if (trainable < 0) return 0;
   int32_t dtype;  // torch's own: DLPack reports int1 to int7 as int8, and uint1 to uint7 as uint8
   if (dtype_of(&implementation, &dtype) != 0) return 0;
-  words[0] = TENSOR | dtype << 8 | (pointer & -pointer) << 24 | trainable << 32 | (int64_t)tensor.rank << 40;
+  const int64_t frozen = PyDict_GET_SIZE(owners) ? is_owned(object) : 0;
+  if (frozen < 0) return 0;
+  words[0] = TENSOR | dtype << 8 | (pointer & -pointer) << 24 | trainable << 32 | frozen << 33 |
+             (int64_t)tensor.rank << 40;
   words[1] = tensor.device_type | (int64_t)tensor.device_index << 32;
   const uint64_t dispatch_keys = *(uint64_t *)((char *)implementation + key_set_offset);
   return !(dispatch_keys & lazy_keys) && fits_storage(implementation, span, tensor.bits / 8);
@@ -148,6 +159,12 @@ static int put_value(Key *key, PyObject *value, int fixed) {
     int overflow;
     const int64_t integer = PyLong_AsLongLongAndOverflow(value, &overflow);
     return !overflow && put(key, INT) && put(key, integer);
+  }
+  if (type == frozen_type) {
+    PyObject *values = PyObject_GetAttr(value, frozen_values);
+    const int ordinary = values && put_value(key, values, fixed);
+    Py_XDECREF(values);
+    return ordinary;
   }
   if (type == quantized_type) {
     int ordinary = put(key, QUANTIZED);
@@ -259,15 +276,28 @@ static PyObject *signature(PyObject *module, PyObject *const *args, Py_ssize_t c
   return PyObject_Vectorcall(in_python, args, 3, NULL);
 }
 
-static PyObject *latest_plans, *traces, *on_miss, *on_error, *run_name;
+static PyObject *latest_plans, *traces, *everywhere, *profiler, *profiling, *server, *on_miss, *on_error, *run_name;
 
-// Runs the cached plan of a call that no trace watches. All else is left to dispatch.py, which says what this does.
+// As `is_watched` in watching.py, or within a body whose ops something else serves; -1 on an error.
+static int is_watched(void) {
+  PyObject *own, *serve;
+  if (PyContextVar_Get(traces, NULL, &own) < 0) return -1;
+  const int traced = PyTuple_GET_SIZE(own) || PyList_GET_SIZE(everywhere);
+  Py_DECREF(own);
+  if (PyContextVar_Get(server, NULL, &serve) < 0) return -1;
+  const int served = serve != Py_None;
+  Py_DECREF(serve);
+  return traced || served || PyDict_GetItem(profiler, profiling) == Py_True;
+}
+
+// Runs the cached plan of a call that nothing watches. All else is left to dispatch.py, which says what this does.
 static PyObject *dispatch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
   if (!latest_plans) return PyErr_Format(PyExc_TypeError, "dispatch() comes after connect()");
-  PyObject *key = signature(module, args, count), *watching = NULL, *result = NULL;
+  PyObject *key = signature(module, args, count), *result = NULL;
   PyObject *plans = Py_NewRef(PyList_GET_ITEM(latest_plans, 0));
-  if (key && PyContextVar_Get(traces, NULL, &watching) == 0) {
-    PyObject *plan = PyTuple_GET_SIZE(watching) ? NULL : Py_XNewRef(PyDict_GetItemWithError(plans, key));
+  const int watched = key ? is_watched() : -1;
+  if (watched >= 0) {
+    PyObject *plan = watched ? NULL : Py_XNewRef(PyDict_GetItemWithError(plans, key));
     PyObject *run = plan ? PyObject_GetAttr(plan, run_name) : NULL;
     if (run) result = PyObject_Call(run, args[1], PyDict_GET_SIZE(args[2]) ? args[2] : NULL);
     if (run && !result && PyErr_ExceptionMatches(PyExc_Exception)) {
@@ -284,13 +314,15 @@ static PyObject *dispatch(PyObject *module, PyObject *const *args, Py_ssize_t co
       result = PyObject_CallFunctionObjArgs(on_miss, args[0], args[1], args[2], key, NULL);
     Py_XDECREF(run), Py_XDECREF(plan);
   }
-  Py_XDECREF(watching), Py_XDECREF(plans), Py_XDECREF(key);
+  Py_XDECREF(plans), Py_XDECREF(key);
   return result;
 }
 
 static PyObject *connect_to(PyObject *module, PyObject *args) {
   if (!(run_name = PyUnicode_InternFromString("run")) ||
-      !PyArg_ParseTuple(args, "O!O!OO", &PyList_Type, &latest_plans, &PyContextVar_Type, &traces, &on_miss, &on_error))
+      !PyArg_ParseTuple(args, "O!O!O!(O!U)O!OO", &PyList_Type, &latest_plans, &PyContextVar_Type, &traces, &PyList_Type,
+                        &everywhere, &PyDict_Type, &profiler, &profiling, &PyContextVar_Type, &server, &on_miss,
+                        &on_error))
     return latest_plans = NULL;
   Py_INCREF(args);  // for good
   return PyObject_GetAttrString(module, "dispatch");
@@ -299,8 +331,9 @@ static PyObject *connect_to(PyObject *module, PyObject *args) {
 static PyObject *configure(PyObject *module, PyObject *args) {
   Py_CLEAR(settings);
   unsigned long long library, functions[4];
-  if (!PyArg_ParseTuple(args, "(OOOO)(KKKKKKKKK)O!O!O(OOOO)O!O!UO", &tensor_type, &parameter_type, &quantized_type,
-                        &array_type, &implementation_offset, &key_set_offset, &lazy_keys, &inference_keys, &library,
+  if (!PyArg_ParseTuple(args, "(OOOOOO!)(KKKKKKKKK)O!O!O(OOOO)O!O!UO", &tensor_type, &parameter_type, &quantized_type,
+                        &array_type, &frozen_type, &PyDict_Type, &owners,
+                        &implementation_offset, &key_set_offset, &lazy_keys, &inference_keys, &library,
                         functions, functions + 1, functions + 2, functions + 3, &PyContextVar_Type, &scope_variable,
                         &PyTuple_Type, &unusual, &function_modes, &graph_task, &top_hooks, &forward_gradients_on,
                         &inference_mode, &PySet_Type, &steered, &PyDict_Type, &forward_ad, &dual_level, &in_python))
@@ -325,6 +358,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
     if (!(quantized_fields[field] = PyUnicode_InternFromString(fields[field]))) return NULL;
   if (!(requires_grad = PyUnicode_InternFromString("requires_grad"))) return NULL;
   if (!(scope_key = PyUnicode_InternFromString("key"))) return NULL;
+  if (!(frozen_values = PyUnicode_InternFromString("_values"))) return NULL;
   settings = Py_NewRef(args);
   Py_RETURN_NONE;
 }

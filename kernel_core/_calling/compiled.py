@@ -1,29 +1,32 @@
 """What Dynamo traces of an op.
 
-Dynamo cannot read a scope, so a call without gradients becomes an opaque torch op that dispatches when it runs. Any
-other call inlines the reference, which Inductor fuses and differentiates, unless that would ignore
-`backend=` or `device_type=`: such a call leaves the graph.
+Dynamo cannot read a scope, so a call becomes an opaque torch op that dispatches when it runs. Where only the reference
+can serve, that is inlined instead, for Inductor to fuse and differentiate; unless it would ignore `backend=` or
+`device_type=`, and then the call leaves the graph.
 """
 
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import _torch
+from .. import _cache, _torch
 from .._errors import BackendError, KernelCoreError, NoKernelError
+from .._frozen import values_of
 from .._ops.arguments import Arguments, items, tensors_of
 from .._ops.op import Op
 from .._ops.parameters import Parameter
-from .._plugins.records import CPU, REFERENCE, backend_of
+from .._plugins.records import CPU, PARTS, REFERENCE, backend_of
 from .._selection.binding import traced
 from .._selection.named import backend_names, check_backends
 from .._selection.process import OWN_REFERENCE, is_reference
-from .._selection.ranking import reference_kernel
+from .._selection.ranking import ranking, reference_kernel
 from .._torch import run_while_tracing
 from .autocast import autocast_casts, autocast_dtype
 from .placement import checked_device_type
+from .request import check_writable
 from .torch_op import TorchOp, flattened, needs_grad
 
 _by_torch_name: dict[str, "Compiled"] = {}
@@ -49,6 +52,8 @@ class Compiled:
         op, named = self.op, dict(kwargs)
         backend, device_type = named.pop("backend", None), named.pop("device_type", None)
         arguments = op.bind(args, named)
+        for name in op.mutates:
+            check_writable(op, name, arguments[name])
         arrays = [value for _, value in items(arguments) if isinstance(value, (torch.Tensor, np.ndarray))]
         arguments = op.checked({p.name: _as_tensor(p, arguments[p.name]) for p in op.parameters})
         names = backend_names(backend, op.name)
@@ -62,7 +67,10 @@ class Compiled:
             for name, dtype in autocast_casts(op, arguments, where, lower).items():
                 arguments[name] = arguments[name].to(dtype)
 
-        if tensors and not _must_inline(tensors) and not (lower and op.autocast is None):
+        inline = not tensors or _must_inline(tensors) or bool(lower and op.autocast is None)
+        if not inline and needs_grad(tensors) and not _cache.training.is_steered and _one_place(tensors, device_type):
+            inline = _only_the_reference_trains(self.name, tensors[0].device, names)
+        if not inline:
             options = (",".join(names or ()) or None, device_type, ",".join(traced.tokens) or None)
             result = self.opaque(*flattened(op, arguments), *options)
         elif not _is_exporting() and not (_one_place(tensors, device_type) and _allows_reference(names, where)):
@@ -88,8 +96,8 @@ class Compiled:
 
 def _as_tensor(parameter: Parameter, value: Any) -> Any:
     if parameter.kind == "tensor" and parameter.many and isinstance(value, (list, tuple)):
-        return [torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in value]
-    return torch.from_numpy(value) if parameter.kind == "tensor" and isinstance(value, np.ndarray) else value
+        return [_as_tensor(parameter, item) for item in value]
+    return torch.from_numpy(value) if parameter.kind == "tensor" and isinstance(value, np.ndarray) else values_of(value)
 
 
 def _one_place(tensors: list[torch.Tensor], device_type: str | None) -> bool:
@@ -104,7 +112,18 @@ def _allows_reference(names: tuple[str, ...] | None, where: str | None) -> bool:
 
 def _must_inline(tensors: list[torch.Tensor]) -> bool:
     special = any(type(each) not in _torch.ORDINARY_TYPES for each in tensors)
-    return special or needs_grad(tensors) or _torch.functorch_active() or _is_exporting()
+    return special or _torch.forward_ad_active() or _torch.functorch_active() or _is_exporting()
+
+
+@run_while_tracing
+def _only_the_reference_trains(torch_name: str, device: torch.device, names: tuple[str, ...] | None) -> bool:
+    """With the installed plugins and the environment's settings. The ops in a composite's body ask for themselves."""
+    op = _by_torch_name[torch_name].op
+    ranked = contextvars.Context().run(ranking, op, device, names)
+    able = [each.registered for each in ranked.contenders if not each.excluded_because and each.backend != PARTS]
+    training = [each for each in able if each and (each.kernel.gradient or each.kernel.differentiable)]
+    unsteered = not (ranked.strict or ranked.policy.profile or (names and op.parts))
+    return unsteered and len(training) == 1 and training[0] is reference_kernel(op)
 
 
 @run_while_tracing
@@ -117,7 +136,7 @@ def _load_uncompiled(torch_name: str) -> bool:
     compiled = _by_torch_name[torch_name]
     if not hasattr(compiled, "uncompiled"):
         reason = (
-            f"{compiled.op.name}: compiled code would inline the reference here, as it does when a gradient is needed, "
+            f"{compiled.op.name}: compiled code would inline the reference here, as it does for a tensor subclass, "
             "but backend= leaves the reference out, or the tensors are not all on the call's device"
         )
         compiled.uncompiled = torch.compiler.disable(compiled.call, reason=reason)

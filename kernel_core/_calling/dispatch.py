@@ -11,22 +11,27 @@ from torch.compiler import is_dynamo_compiling
 from .. import _cache
 from .._errors import KernelUnavailable
 from .._ops.arguments import Arguments
+from .._ops.bodies import served_by, server
 from .._ops.op import Op
 from .._ops.parameters import Options
 from .._plugins.call import Call
+from .._plugins.records import PARTS
 from .._selection import scope
-from .._selection.choice import Request, holds_for_all_sizes, select, set_aside
+from .._selection.choice import holds_for_all_sizes, select, set_aside
+from .._selection.contenders import Request
 from .._selection.devices import plain_description
+from .._selection.parts import names_for_parts
 from .._selection.ranking import reference_kernel
 from .._selection.recomputation import rejoin
-from .._torch import within_autograd
+from .._torch import PROFILING, within_autograd
 from .arrays import Converted, shared_with_numpy
 from .compiled import Compiled
 from .fallback import announce
-from .plan import Plan, run_traced, runner, traces
+from .plan import Plan, runner
 from .request import CheckedCall, check_call
 from .signature import connect, signature, without_sizes
 from .template import CallTemplate, suits_a_template
+from .watching import everywhere, is_watched, run_watched, traces
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -61,6 +66,8 @@ def _in_python(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _run(op: Op, args: Args, kwargs: Kwargs, key: Hashable | None) -> Any:
+    if (serve := server.get()) is not None:
+        return served_by(None, _by_the_reference if serve == "references" else serve, op, args, kwargs)
     tables = _cache.tables
     plan, place = tables.plans.get(key), key
     if plan is None and within_autograd():
@@ -77,7 +84,7 @@ def _run(op: Op, args: Args, kwargs: Kwargs, key: Hashable | None) -> Any:
             return detour()
         plan = _plan(op, args, kwargs, tables, key, place)
     try:
-        return run_traced(plan, args, kwargs) if traces.get() else plan.run(*args, **kwargs)
+        return run_watched(plan, args, kwargs) if is_watched() else plan.run(*args, **kwargs)
     except Exception as error:
         if not _may_go_on(plan, error):
             raise
@@ -94,7 +101,8 @@ def _may_go_on(plan: Plan, error: Exception) -> bool:
     return isinstance(error, KernelUnavailable)
 
 
-dispatch = connect(_cache.latest_plans, traces, _run, _may_go_on) if connect else _in_python
+_WATCHERS = (traces, everywhere, PROFILING, server)
+dispatch = connect(_cache.latest_plans, *_WATCHERS, _run, _may_go_on) if connect else _in_python
 
 
 def _bound(op: Op, args: Args, kwargs: Kwargs) -> tuple[Arguments, Kwargs]:
@@ -157,11 +165,24 @@ def _selected(template: CallTemplate, arguments: Arguments, args: Args, kwargs: 
         announce(choice.call, choice.fallback)
     is_new = registered not in template.runners
     if is_new:
-        template.runners[registered] = runner(template.checked, registered, args, kwargs)
+        run = runner(template.checked, registered, args, kwargs)
+        if registered.kernel.backend == PARTS and (names := names_for_parts(request.named)):
+            run = partial(served_by, partial(_with_backend, names), run)
+        template.runners[registered] = run
     plan = Plan(template.runners[registered], registered.kernel, choice.call, choice.fallback, op, template.scope)
     if is_new and not op.mutates and holds_for_all_sizes(request, choice):
         template.plan = plan
     return plan
+
+
+def _by_the_reference(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    arguments, options = _bound(op, args, kwargs)
+    checked = check_call(op, arguments, None, options.get("device_type"))
+    return runner(checked, reference_kernel(op), args, kwargs)(*args, **kwargs)
+
+
+def _with_backend(names: tuple[str, ...], op: Op, args: Args, kwargs: Kwargs) -> Any:
+    return dispatch(op, args, kwargs if kwargs.get("backend") is not None else kwargs | {"backend": names})
 
 
 def _exported(checked: CheckedCall, args: Args, kwargs: Kwargs) -> Plan:

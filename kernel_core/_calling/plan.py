@@ -1,20 +1,17 @@
 """A choice made ready to run: how the arguments of one call signature reach the kernel."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import torch
 from torch.autograd.graph import increment_version
 
-from .._ops.arguments import Arguments, map_items
 from .._ops.op import Op
 from .._plugins.call import Call
 from .._plugins.records import Kernel
 from .._plugins.registration import Registered
-from .._torch import without_autocast
 from .request import CheckedCall
+from .steps import with_steps
 
 _Run = Callable[..., Any]
 _LateCall = Call | Callable[[], Call]
@@ -33,19 +30,6 @@ class Plan:
     def call(self) -> Call:
         call = self._call = self._call() if callable(self._call) else self._call
         return call
-
-
-traces: ContextVar[tuple[Any, ...]] = ContextVar("kernel_core.traces", default=())  # the open `Trace`s
-
-
-def run_traced(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    watching = [each for each in traces.get() if each._open]
-    for each in watching:
-        each._before(plan, args, kwargs)
-    result = plan.run(*args, **kwargs)
-    for each in watching:
-        each._after(plan, args, kwargs)
-    return result
 
 
 def runner(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
@@ -72,12 +56,12 @@ def runner(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], 
 def _adapted(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
     """The kernel's function itself where the caller's arguments suit it as they are; otherwise an adapter."""
     op, values = checked.request.op, checked.request.arguments
-    fn = _with_steps(checked, registered.kernel.fn)
+    fn = with_steps(checked, registered)
     by_position = tuple(p.name for p in op.parameters if not p.keyword_only)[: len(args)]
     given = dict(zip(by_position, args, strict=True)) | kwargs
 
     passed, constants = set(), {}
-    left_out = [parameter.name for parameter in registered.left_out]
+    left_out = [parameter.name for parameter in registered.leaves_out(needs_grad=checked.request.needs_grad)]
     for parameter in op.parameters:
         name = parameter.name
         if name in left_out:
@@ -102,41 +86,3 @@ def _adapted(checked: CheckedCall, registered: Registered, args: tuple[Any, ...]
         return fn(**arguments)
 
     return adapter
-
-
-def _with_steps(checked: CheckedCall, fn: _Run) -> _Run:
-    """`fn`, with whatever must happen around it on each call; the result takes keywords only."""
-    request = checked.request
-    op, device = request.op, request.device
-    assert isinstance(device, torch.device)
-    if op.check_data and device.type == "cpu" and not request.reference_only:
-        fn = partial(_checking, fn, op.check_data, request.arguments)
-    if checked.casts or checked.joining:
-        fn = partial(_converting, fn, checked.casts, checked.joining, device)
-    if checked.autocast_off:
-        fn = partial(_within, fn, without_autocast)
-    if not checked.has_tensors:
-        fn = partial(_within, fn, lambda: device)
-    return fn
-
-
-def _checking(fn: _Run, check: Callable[[Arguments], None], rest: Arguments, /, **arguments: Any) -> Any:
-    check(rest | arguments)  # `rest` has the parameters that the kernel leaves out
-    return fn(**arguments)
-
-
-def _converting(
-    fn: _Run, casts: dict[str, torch.dtype], joining: set[str], device: torch.device, /, **arguments: Any
-) -> Any:
-    def joined(name: str, value: Any) -> Any:  # a blocking copy: the caller may refill the buffer once the op returns
-        return value.to(device, memory_format=torch.contiguous_format) if name in joining and value.is_cpu else value
-
-    arguments = map_items(arguments, joined) if joining else arguments
-    for name, dtype in casts.items():
-        arguments[name] = arguments[name].to(dtype, memory_format=torch.contiguous_format)
-    return fn(**arguments)
-
-
-def _within(fn: _Run, context: Callable[[], Any], /, **arguments: Any) -> Any:
-    with context():
-        return fn(**arguments)

@@ -9,7 +9,7 @@ import torch
 
 from .._errors import BackendError, NoKernelError
 from .._ops.op import Op
-from .._plugins.records import backend_of
+from .._plugins.records import PARTS, backend_of
 from .._plugins.registry import plugins
 from .._selection.choice import select
 from .._selection.devices import assumed_device
@@ -102,6 +102,8 @@ def _why_no_kernel(op: Op, backend: Backends, device_type: str | None) -> list[s
     reasons = []
     for device in _devices(names, checked_device_type(device_type, op.name)):
         for contender in ranking(op, device, names).contenders:
+            if contender.backend == PARTS and PARTS not in (names or ()):  # whether it can run depends on the inputs
+                continue
             if contender.excluded_because is None:
                 return None
             reasons.append(f"   {contender.id} on {device}: {contender.excluded_because}")

@@ -7,12 +7,13 @@ import torch
 
 from .. import _torch
 from .._errors import ArgumentError, bad_argument
+from .._frozen import FrozenWeight, is_frozen, values_of
 from .._ops.arguments import Arguments, map_items
 from .._ops.op import Op
 from .._quantized import QuantizedWeight
-from .._selection.choice import Request
+from .._selection.contenders import Request
 from .._selection.named import backend_names
-from .._specs import Device, QuantizedSpec, TensorSpec, converted, spec_of
+from .._specs import Device, QuantizedSpec, TensorSpec, converted, spec_of, spec_with
 from .autocast import autocast_casts, autocast_dtype
 from .placement import checked_device_type, infer_device
 
@@ -39,8 +40,10 @@ class _Survey:
         self.reference_only: str | None = None
 
     def spec(self, name: str, value: Any) -> Any:
+        value = values_of(value)
         if isinstance(value, torch.Tensor):
             spec = spec_of(value, self._pointer(name, value))
+            spec = spec_with(spec, frozen=True) if is_frozen(value) else spec
         elif isinstance(value, (list, tuple)):
             return [self.spec(name, item) for item in value]
         elif isinstance(value, QuantizedWeight):
@@ -51,7 +54,7 @@ class _Survey:
             except ArgumentError as error:
                 raise ArgumentError(f"{self.op.name}: argument '{name}': {error}") from None
             self.placed.append((name, value))
-            return QuantizedSpec(value.shape, value.bits, value.group_size, value.device)
+            return QuantizedSpec(value.shape, value.bits, value.group_size, value.device, is_frozen(value))
         elif isinstance(value, (TensorSpec, QuantizedSpec)):
             if not self.specs_allowed:
                 raise bad_argument(name, "a spec", "data: only explain() takes specs", of=self.op.name)
@@ -130,6 +133,9 @@ def check_call(
 
 
 def check_writable(op: Op, name: str, spec: Any) -> None:
+    for each in spec if isinstance(spec, (list, tuple)) else [spec]:
+        if isinstance(each, FrozenWeight) or getattr(each, "frozen", False):
+            raise bad_argument(name, "a frozen weight", "a tensor, since the op writes to it", of=op.name)
     if isinstance(spec, TensorSpec) and 0 not in spec.shape:
         for size, stride in zip(spec.shape, spec.strides, strict=True):
             if stride == 0 and size > 1:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .. import _torch
+from .._frozen import FrozenWeight, is_frozen, owners, values_of
 from .._quantized import QuantizedWeight
 from .._selection.scope import current, current_key, steered
 from .._specs import alignment_of
@@ -22,12 +23,14 @@ class _Uncacheable(Exception):
 
 
 def _value_key(value: Any) -> tuple[Any, ...]:
+    value = values_of(value)
     kind = type(value)
     if kind in ORDINARY_TYPES:
         if value.layout != torch.strided or value.is_nested or not_plain_memory(value) or not fits_storage(value):
             raise _Uncacheable
         pointer = value.data_ptr()
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, alignment_of(pointer)
+        layout = value.shape, value.stride(), alignment_of(pointer)
+        return *layout, value.dtype, value.device, value.requires_grad, is_frozen(value)
     if kind in _PLAIN_TYPES:
         return kind, value
     if kind is float:
@@ -43,7 +46,7 @@ def _autocast_key(values: tuple[Any, ...]) -> Hashable:
     return tuple(
         _autocast_key(tuple(value)) if isinstance(value, (list, tuple)) else autocast_dtype(value.device.type)
         for value in values
-        if isinstance(value, (torch.Tensor, QuantizedWeight, list, tuple))
+        if isinstance(value, (torch.Tensor, QuantizedWeight, FrozenWeight, list, tuple))
     )
 
 
@@ -75,7 +78,7 @@ connect: Callable[..., Callable[..., Any]] | None = None
 with suppress(ImportError):
     from . import _key as _native
 
-    _types = (*ORDINARY_TYPES, QuantizedWeight, np.ndarray)
+    _types = (*ORDINARY_TYPES, QuantizedWeight, np.ndarray, FrozenWeight, owners)
     _state = (current, _torch.UNUSUAL_STATE, _torch.function_modes, _torch.AUTOGRAD_STATE, steered, *_torch.DUAL_LEVEL)
     _native.configure(_types, _torch.native_access(), *_state, signature)
     signature, without_sizes, connect = _native.signature, _native.without_sizes, _native.connect

@@ -22,6 +22,7 @@ Arguments come by position or as NAME=VALUE. A tensor is a shape and options:
   8x64:align=4      the data's alignment, in bytes
   8x64:grad         requires_grad
   8x64:cuda:1       a device; 8x64:pinned is pinned host memory
+  64x64:frozen      as kernel_core.freeze leaves it
   scalar            no dimensions
   64x64:int4        a quantized weight, int8 or int4; add :group=64
 A tensor without a dtype or a device takes the first that is typed.
@@ -36,7 +37,7 @@ _SHORT_DTYPES = {
 }
 _BITS = {"int8": 8, "i8": 8, "q8": 8, "int4": 4, "i4": 4, "q4": 4}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_TENSOR_OPTIONS = ("T", "strides=", "align=", "grad", "pinned")
+_TENSOR_OPTIONS = ("T", "strides=", "align=", "grad", "pinned", "frozen")
 _NAMED = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
@@ -175,12 +176,14 @@ def _option(typed: _Typed, word: str) -> tuple[str, Any]:
     key, _, value = word.lower().partition("=")
     if device := parsed_device(word.lower()):
         return "device", device
+    if word.lower() == "frozen":
+        return "frozen", True
     if parameter.kind == "quantized":
         if word.lower() in _BITS:
             return "bits", _BITS[key]
         if key in ("group", "group_size") and re.fullmatch("[0-9]{1,9}", value):
             return "group_size", int(value)
-        raise bad_argument(parameter.name, f"the option {word!r}", "int8, int4, group=N or a device")
+        raise bad_argument(parameter.name, f"the option {word!r}", "int8, int4, group=N, frozen or a device")
     if dtype := _dtype(word):
         return "dtype", dtype
     if word.lower() in ("grad", "requires_grad"):
@@ -197,7 +200,7 @@ def _option(typed: _Typed, word: str) -> tuple[str, Any]:
     if key in ("align", "alignment") and re.fullmatch("[0-9]{1,9}", value):
         return "alignment", int(value)
     hint = did_you_mean(word, [*_SHORT_DTYPES, *map(dtype_name, _SHORT_DTYPES.values()), *_TENSOR_OPTIONS, "cuda"])
-    expected = f"a dtype, a device, T, strides=AxB, align=N, grad or pinned.{hint}"
+    expected = f"a dtype, a device, T, strides=AxB, align=N, grad, pinned or frozen.{hint}"
     raise bad_argument(parameter.name, f"the option {word!r}", expected)
 
 
@@ -215,6 +218,10 @@ def _spec(op: Op, value: Any, floating: torch.dtype, device: torch.device) -> An
         spec = TensorSpec(value.shape, **options)
         if spec.requires_grad and not (spec.dtype.is_floating_point or spec.dtype.is_complex):
             raise ArgumentError(f"got grad on {dtype_name(spec.dtype)}, expected it only on a floating tensor")
+        if spec.frozen and (spec.requires_grad or spec.pinned or not spec.is_contiguous() or spec.alignment < 64):
+            raise ArgumentError(
+                "got frozen with a layout, grad or pinned, expected it alone: freezing makes a plain copy"
+            )
         if spec.alignment < spec.dtype.itemsize:
             raise ArgumentError(f"got align={options['alignment']}, expected a multiple of {spec.dtype.itemsize}")
     except ArgumentError as error:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import ArgumentError, BackendError
+from .._frozen import freeze
 from .._ops.arguments import Arguments, items, map_items, tensors
 from .._ops.op import Op
 from .._ops.samples import Inputs
@@ -95,7 +96,9 @@ def random_arguments(op: Op, specs: Arguments) -> Arguments:
         flat = flat.pin_memory() if spec.pinned else flat
         return flat.as_strided(spec.shape, spec.strides, offset).detach().requires_grad_(spec.requires_grad)
 
-    return map_items(specs, made)
+    return map_items(
+        specs, lambda name, spec: freeze(made(name, spec)) if getattr(spec, "frozen", False) else made(name, spec)
+    )
 
 
 def _values(t: Inputs, op: Op, specs: Arguments, name: str, count: int, spec: TensorSpec) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 
+from .._frozen import values_of
 from .._ops.arguments import Arguments, map_items, map_tensors
 from .._quantized import QuantizedWeight
 from .._specs import MAX_ALIGNMENT
@@ -47,9 +48,10 @@ def copies_with_layout(arguments: Arguments) -> Arguments:
 
 
 def copies_on_cpu(arguments: Arguments, *, widen: bool = False) -> Arguments:
-    """Detached from the originals; floating ones in float64 if `widen`."""
+    """Detached from the originals, and not frozen; floating ones in float64 if `widen`."""
 
     def copy(name: str, item: object) -> object:
+        item = values_of(item)
         if isinstance(item, torch.Tensor):
             dtype = torch.float64 if widen and item.is_floating_point() else item.dtype
             return item.detach().to("cpu", dtype, copy=True)

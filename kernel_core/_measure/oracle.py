@@ -47,7 +47,7 @@ class Truth:
             return False
         given = copies_on_cpu(self.arguments)
         with torch.no_grad():
-            results = as_outputs(self.op.body(**given))
+            results = as_outputs(reference_kernel(self.op).kernel.fn(**given))
         everything = results + [each for _, each in tensors(given)]
         return any(overlap(one, other) for index, one in enumerate(results) for other in everything[index + 1 :])
 

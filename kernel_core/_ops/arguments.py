@@ -1,14 +1,13 @@
-"""Reaching the tensors inside an op's arguments: plain ones, those in lists, and a quantized weight's."""
+"""Reaching the tensors inside an op's arguments: plain ones, and those in lists and in quantized or frozen weights."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from .._frozen import FrozenWeight, values_of
 from .._quantized import QuantizedWeight
-from .._torch import tree_map
 
 Arguments = dict[str, Any]
 
@@ -23,9 +22,10 @@ def items(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def tensors(arguments: Mapping[str, Any], *, packed: bool = False) -> list[tuple[str, Tensor]]:
-    """With `packed`, a quantized weight's too."""
+    """With `packed`, those of quantized and frozen weights too."""
     found = []
     for name, item in items(arguments):
+        item = values_of(item) if packed else item
         if isinstance(item, Tensor):
             found.append((name, item))
         elif packed and isinstance(item, QuantizedWeight):
@@ -41,14 +41,24 @@ def as_outputs(result: Any) -> list[Any]:
     return [] if result is None else list(result) if isinstance(result, tuple) else [result]
 
 
-def map_items(arguments: Mapping[str, Any], change: Callable[[str, Any], Any]) -> Arguments:
-    return {name: tree_map(partial(change, name), value) for name, value in arguments.items()}
+def map_items(arguments: Mapping[Any, Any], change: Callable[[str, Any], Any]) -> Arguments:
+    return {
+        name: type(value)([change(name, item) for item in value])
+        if isinstance(value, (list, tuple))
+        else change(name, value)
+        for name, value in arguments.items()
+    }
 
 
 def map_tensors(arguments: Mapping[str, Any], change: Callable[[str, Tensor], Any], *, packed: bool) -> Arguments:
-    """The arguments with `change(parameter, tensor)` for each of their `tensors`."""
+    """The arguments with `change(parameter, tensor)` for each of their `tensors`.
+
+    A frozen weight becomes the owner of what `change` gives for it, so with `packed` that must be a new tensor.
+    """
 
     def visit(name: str, item: Any) -> Any:
+        if packed and isinstance(item, FrozenWeight):
+            return FrozenWeight._owning(visit(name, values_of(item)))
         if packed and isinstance(item, QuantizedWeight):
             return replace(item, codes=change(name, item.codes), scales=change(name, item.scales))
         return change(name, item) if isinstance(item, Tensor) else item

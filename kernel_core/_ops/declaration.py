@@ -19,6 +19,7 @@ Rule = Literal["keep", "lower", "widest", "float32"]
 def declare(
     name: str,
     *,
+    composite: bool = False,
     samples: Iterable[Any] | Mapping[str, Any] | Callable[..., Any] | None = None,
     tolerance: object = None,
     mutates: Iterable[str] = (),
@@ -31,6 +32,8 @@ def declare(
     body: bool = True,
 ) -> Callable[[_F], _F]:
     """Make an annotated, deterministic torch function an op named "namespace::name". Its body is the reference.
+
+    The body of a `composite` calls other ops. Running it, with those dispatched as usual, is the candidate "parts".
 
     `samples` are inputs for the conformance suite: a list, a dict by name, or a function (of nothing, or of a dtype)
     that returns either. Each is a tuple of arguments, a dict of them, or a function of `t` that returns one, where
@@ -48,6 +51,8 @@ def declare(
     written = tuple(as_list(mutates or ()))
     if not all(isinstance(each, str) for each in written):
         raise bad_argument("mutates", kind_of(mutates), "names of tensor parameters", of="define_op")
+    if not isinstance(composite, bool) or (composite and not body):
+        raise bad_argument("composite", kind_of(composite), "False, or True for an op with a body", of="define_op")
     functions: dict[str, Any] = dict(
         outputs=outputs, check_data=check_data, slack=slack, perturb_inputs=perturb_inputs, round_inputs=round_inputs
     )
@@ -69,7 +74,8 @@ def declare(
         OPS[name] = Op(
             name,
             declaration=fn,
-            body=fn if body else None,
+            body=fn if body and "::" in name else None,  # the built-in references come from a backend
+            parts=fn if composite else None,
             parameters=parameters,
             returns=_count_returns(signature.return_annotation, name),
             mutates=written,

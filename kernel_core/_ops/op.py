@@ -9,6 +9,7 @@ import torch
 from .._errors import ArgumentError, did_you_mean
 from ..stored import public
 from .arguments import Arguments
+from .bodies import served_by
 from .parameters import REQUIRED, Parameter
 from .samples import Samples
 from .tolerance import Tolerance
@@ -34,11 +35,12 @@ class Autocast(NamedTuple):
 @public
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """An op's contract. Plugins may read `name` and `mutates`; `declare` says what the other fields mean."""
+    """An op's contract. Plugins may use `name`, `mutates` and `definition`; `declare` explains the other fields."""
 
     name: str
     declaration: Callable[..., Any]
     body: Callable[..., Any] | None  # the declaration, if that is the reference
+    parts: Callable[..., Any] | None  # the declaration, if the op is a composite
     parameters: tuple[Parameter, ...]
     returns: int
     mutates: tuple[str, ...]
@@ -53,6 +55,11 @@ class Op:
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
+
+    def definition(self, /, **arguments: Any) -> Any:
+        """A composite's body, with each op in it served by its reference."""
+        assert self.parts is not None
+        return served_by("references", self.parts, **arguments)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """Every parameter's value, unchecked, in the order of the parameters."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .._errors import ArgumentError, bad_argument, kind_of
+from .._frozen import FrozenWeight, values_of
 from .._quantized import QuantizedWeight
 from .._specs import QuantizedSpec, TensorSpec, dtype_name
 
@@ -35,12 +36,13 @@ class Options(TypedDict, total=False):
 
 
 A = TypeVar("A", bound=Array)  # a result has the kind of the first array
-Floats = Annotated[Array, FLOATS]
+Floats = Annotated[Array | FrozenWeight, FLOATS]
 FloatsOf = Annotated[A, FLOATS]
 
 Kind = Literal["tensor", "quantized", "float", "int", "bool", "str", "dtype"]
 _KINDS: dict[object, Kind] = {
     Array: "tensor",
+    Array | FrozenWeight: "tensor",
     A: "tensor",
     torch.Tensor: "tensor",
     QuantizedWeight: "quantized",
@@ -90,6 +92,9 @@ class Parameter(NamedTuple):
         return tuple([self._checked_item(item) for item in value])
 
     def _checked_item(self, value: Any) -> Any:
+        if isinstance(value, FrozenWeight) and self.holds_tensors:
+            self._checked_item(values_of(value))
+            return value
         if self.kind == "tensor" and isinstance(value, (torch.Tensor, TensorSpec)):
             if self.allowed and value.dtype not in self.allowed:
                 raise bad_argument(self.name, dtype_name(value.dtype), _one_of([dtype_name(d) for d in self.allowed]))
@@ -129,7 +134,7 @@ def _plain(kind: Kind, value: Any) -> Any:
 
 
 def is_tensor_hint(hint: object) -> bool:
-    return hint is torch.Tensor or hint is Array or hint is A
+    return hint is torch.Tensor or hint is A or hint in (Array, Array | FrozenWeight)
 
 
 def parameters_of(signature: inspect.Signature, op: str) -> tuple[Parameter, ...]:
@@ -143,7 +148,7 @@ def _parameter(declared: inspect.Parameter, op: str) -> Parameter:
     nullable, many, or_quantized = declared.default is None, False, False
     allowed: tuple[Any, ...] = ()
     if typing.get_origin(hint) in (typing.Union, UnionType):
-        options = [option for option in typing.get_args(hint) if option is not NoneType]
+        options = [option for option in typing.get_args(hint) if option not in (NoneType, FrozenWeight)]
         if len(options) == 2 and QuantizedWeight in options:
             or_quantized = True
             options.remove(QuantizedWeight)

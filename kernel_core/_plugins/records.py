@@ -13,10 +13,10 @@ from .._specs import MAX_ALIGNMENT, Device, feature_names, is_capability, requir
 from ..stored import public
 from .call import Call
 
-PLUGIN_API_VERSION = 1
+PLUGIN_API_VERSION = 2
 
 # Names with a meaning of their own wherever a backend is named.
-SCOPE, REFERENCE, CPU = "scope", "reference", "cpu"
+RESERVED = SCOPE, REFERENCE, CPU, PARTS = "scope", "reference", "cpu", "parts"
 
 Answer = bool | str | None
 Capability = tuple[int, int]
@@ -30,6 +30,11 @@ def canonical(name: str) -> str:
 def backend_of(name: str) -> str:
     """The backend in a kernel's id, or in its own name."""
     return name.partition("/")[0]
+
+
+def id_of(backend: str, name: str | None) -> str:
+    """Without a name, the whole backend's."""
+    return backend if name is None or backend == PARTS else f"{backend}/{name}"
 
 
 def _is_priority(given: object) -> bool:
@@ -67,7 +72,7 @@ class Backend:
     def __post_init__(self) -> None:
         named = isinstance(self.name, str) and re.fullmatch(r"[A-Za-z][\w.-]*", self.name) is not None
         require(self, "name", named, "a letter, then letters, digits, '_', '-' or '.'")
-        require(self, "name", canonical(self.name) not in (SCOPE, REFERENCE, CPU), "a name that is not reserved")
+        require(self, "name", canonical(self.name) not in RESERVED, "a name that is not reserved")
         typed = _is_device_type(self.device_type)
         require(self, "device_type", typed, "a torch device type such as 'cpu' or 'cuda', or 'any'")
         require(self, "priority", _is_priority(self.priority), "a number")
@@ -82,6 +87,24 @@ class Backend:
 
 @public
 @dataclass(frozen=True)
+class Gradient:
+    """A kernel's two passes, for calls that need a gradient.
+
+    `forward` takes what the kernel's function does, and returns `(result, tuple of tensors to save)`.
+    `backward(grads, saved, needs)` gets a gradient for each output, and returns a dict with one for each name in
+    `needs`. It may also take, by name, arguments of the op that are not tensors, and those that the kernel prepares.
+    """
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Mapping[str, Any]]
+
+    def __post_init__(self) -> None:
+        for name in ("forward", "backward"):
+            require(self, name, callable(getattr(self, name)), "a function")
+
+
+@public
+@dataclass(frozen=True)
 class Kernel:
     """One implementation of an op, with its limits as data.
 
@@ -91,6 +114,9 @@ class Kernel:
     within the inclusive range (lowest, highest), either of which may be None. `accepts` answers like the
     `accepts_inputs` hook. `note` is shown by `explain`. `samples` are further inputs for the conformance suite, in the
     forms that `define_op` takes, for a kernel whose limits few of the op's own samples meet.
+
+    `prepare` has a function for each weight that `fn` takes packed; each runs once for a frozen weight, and other
+    weights are declined. `gradient` serves the calls that need one; `differentiable` says that `fn` itself can.
     """
 
     op: str
@@ -105,6 +131,8 @@ class Kernel:
     capability: tuple[Capability | None, Capability | None] | None = None
     device_type: str | None = None
     differentiable: bool = False
+    gradient: Gradient | None = None
+    prepare: Mapping[str, Callable[[Any], Any]] | None = None
     accepts: Callable[[Call], Answer] | None = None
     note: str | None = None
     samples: Collection[Any] | Callable[..., Any] | None = field(default=None, compare=False, repr=False)
@@ -128,17 +156,25 @@ class Kernel:
         require(self, "device_type", typed, "a torch device type such as 'cpu' or 'cuda', or None")
         require(self, "capability", _is_range(self.capability), "(lowest, highest), each (major, minor) or None")
         require(self, "accepts", self.accepts is None or callable(self.accepts), "a function of the call")
+        require(self, "gradient", isinstance(self.gradient, Gradient | None), "Gradient(forward, backward), or None")
+        packs = isinstance(self.prepare, Mapping) and all(map(callable, self.prepare.values()))
+        require(self, "prepare", self.prepare is None or packs, "a dict from arguments' names to functions")
+        self.__dict__["prepare"] = dict(self.prepare) if self.prepare else None
         listed = isinstance(self.samples, list | tuple | Mapping | None)
         require(self, "samples", listed or callable(self.samples), "a list of argument tuples, or a function")
 
     @property
     def id(self) -> str:
         """ "backend/name", good wherever a backend's name is."""
-        return f"{self.backend or SCOPE}/{self.name}"
+        return id_of(self.backend or SCOPE, self.name)
+
+    def _functions(self) -> list[Callable[..., Any]]:
+        passes = (self.gradient.forward, self.gradient.backward) if self.gradient else ()
+        return [self.fn, *([] if self.accepts is None else [self.accepts]), *passes, *(self.prepare or {}).values()]
 
     def __hash__(self) -> int:
         # `fn` need not be hashable. A partial equals only itself, and scoped kernels are keyed with partials.
-        return hash((self.op, self.name, *[each for each in (self.fn, self.accepts) if type(each) is partial]))
+        return hash((self.op, self.name, *[each for each in self._functions() if type(each) is partial]))
 
 
 def _dtypes(given: object) -> Any:

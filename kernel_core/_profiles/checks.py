@@ -83,12 +83,13 @@ def _expected(parameter: Parameter, what: str, count: int, layout: str) -> str |
     """None if a call can have such a value."""
     kind, allowed = parameter.kind, parameter.allowed
     if parameter.takes_quantized and (kind == "quantized" or "/" in what):
-        return None if re.fullmatch("int[48]/[1-9][0-9]*", what) and count == 2 and not layout else _FORMS["quantized"]
+        is_matrix = re.fullmatch("int[48]/[1-9][0-9]*", what) and count == 2
+        return None if is_matrix and layout in ("", "frozen") else _FORMS["quantized"]
     if kind == "tensor" and count >= 0:
         dtypes = sorted(map(dtype_name, allowed or _DTYPES))
         if what not in dtypes:
             return f"one of {', '.join(dtypes)}" if allowed else f"a dtype's name.{did_you_mean(what, dtypes)}"
-        return None if layout in ("", "strided") else "'strided' or nothing after the sizes"
+        return None if layout in ("", "strided", "frozen") else "'strided', 'frozen' or nothing after the sizes"
     if kind in ("str", "bool") and allowed:
         choices = [literal(each) for each in allowed]
         return None if what in choices and count < 0 else " or ".join(choices)

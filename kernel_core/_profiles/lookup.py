@@ -46,10 +46,6 @@ class ProfileLookup:
         """For any op on this device."""
         return sorted({backend_of(kernel) for pin in self._device_pins for kernel in pin.kernels})
 
-    def pins_against(self, backend: str) -> bool:
-        """Whether the profile has choices for this op, and knows nothing of `backend`."""
-        return bool(self.pins) and canonical(backend) not in self.profile.backends
-
     def misspelling(self, kernels: Collection[str]) -> str | None:
         """A name that is unknown here may be another program's or machine's, unless it is nearly one of ours."""
         op, rejected = self._op.name, self.profile.rejected

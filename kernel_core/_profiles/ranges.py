@@ -75,10 +75,12 @@ def classify(op: Op, call: Call) -> tuple[Kind, Sizes]:
             # Only the last stride counts: a view of a KV cache turns contiguous when the cache fills.
             shape = value.shape
             strided = shape and shape[-1] > 1 and value.strides[-1] != 1
-            arguments.append((name, _dtype_name(value.dtype), len(shape), "strided" if strided else ""))
+            arguments.append(
+                (name, _dtype_name(value.dtype), len(shape), "frozen" if value.frozen else "strided" if strided else "")
+            )
             sizes += shape
         elif type(value) is QuantizedSpec:
-            arguments.append((name, f"int{value.bits}/{value.group_size}", 2, ""))
+            arguments.append((name, f"int{value.bits}/{value.group_size}", 2, "frozen" * value.frozen))
             sizes += value.shape
         elif type(value) is int:
             arguments.append((name, "int", 1, ""))

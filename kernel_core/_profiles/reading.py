@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from .._errors import ArgumentError
 from .._files import reading
 from .._ops.op import OPS
-from .._plugins.records import REFERENCE, backend_of, canonical
+from .._plugins.records import PARTS, RESERVED, backend_of, canonical
 from .._plugins.registry import plugins
 from .._specs import is_device_type
 from .checks import check_op_name, fitted, resembles
@@ -126,7 +126,7 @@ def _rejected(document: dict[str, Any]) -> dict[str, dict[str, str]]:
 
 
 def _is_id(kernel: str) -> bool:
-    return re.fullmatch("[^/]+/[^/]+", kernel) is not None
+    return kernel == PARTS or re.fullmatch("[^/]+/[^/]+", kernel) is not None
 
 
 def _without_rivals(pins: list[Pin]) -> tuple[Pin, ...]:
@@ -144,7 +144,7 @@ def _section(given: object, place: str, backends: dict[str, str | None]) -> Sect
     pins = tuple(_pin(each, f"{place}.choices[{index}]", backends) for index, each in choices)
     device_type = _field(record, "type", str, place).strip().lower()
     # Torch learns of another vendor's devices from an extension, which a machine without their backend lacks too.
-    foreign = {backend_of(kernel) for pin in pins for kernel in pin.kernels} - {REFERENCE, *plugins()}
+    foreign = {backend_of(kernel) for pin in pins for kernel in pin.kernels} - {*RESERVED, *plugins()}
     if not device_type.isidentifier() or not (foreign or is_device_type(device_type)):
         raise ValueError(f"{place}.type is {device_type!r:.40}, expected a device type with no index, such as 'cpu'")
     return Section(device_type, _field(record, "hardware", str, place), pins)
@@ -165,7 +165,7 @@ def _pin(given: object, place: str, backends: dict[str, str | None]) -> Pin:
     if not kernels or not all(map(_is_id, kernels)):
         raise ValueError(f'{place}.kernels is {json.dumps(kernels):.60}, expected ids like ["cpu_simd/avx2"]')
     for backend in (backend_of(each) for each in kernels):
-        if backend not in backends:
+        if backend not in backends and backend != PARTS:
             raise ValueError(f'{place}.kernels names the backend {backend!r:.60}, which "backends" does not record')
     _check_keys(record, ("op", "needs_grad", "arguments", "example", "kernels"), place)
     pin = Pin(kind, box, kernels, _typed(record.get("example", ""), str, f"{place}.example"), place)

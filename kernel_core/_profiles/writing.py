@@ -8,7 +8,7 @@ import torch
 
 from .._errors import ArgumentError
 from .._files import write_atomically
-from .._plugins.records import REFERENCE, backend_of, canonical
+from .._plugins.records import PARTS, REFERENCE, backend_of, canonical
 from .._plugins.registry import plugins
 from .._version import __version__
 from .ranges import as_texts
@@ -20,10 +20,12 @@ def write_profile(path: str, sections: Iterable[Section], rejected: Rejected, mo
     """The backends of the pinned kernels are recorded, and `more_backends`, for the calls that are not listed."""
     sections = sorted(sections, key=lambda each: (each.device_type, each.hardware))
     names = {backend_of(kernel) for each in sections for pin in each.pins for kernel in pin.kernels}
-    names |= {*map(canonical, more_backends)}
+    frozen = any("frozen" in argument[3:] for each in sections for pin in each.pins for argument in pin.kind.arguments)
+    needs_the_latest = rejected or frozen or PARTS in names
+    names = (names | {*map(canonical, more_backends)}) - {PARTS}
     document = {
         "format": FORMAT,
-        "version": VERSION if rejected else 1,  # the oldest whose readers obey all of it
+        "version": VERSION if needs_the_latest else 1,  # the oldest whose readers obey all of it
         "made_with": {"kernel-core": __version__, "torch": str(torch.__version__)},
         "backends": {name: version_of(name) for name in sorted(names)},
         **({"rejected": {op: dict(sorted(rejected[op].items())) for op in sorted(rejected)}} if rejected else {}),

@@ -1,29 +1,18 @@
 """The one function that chooses a kernel. Dispatch, `explain` and error messages all use its result."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
 
 import numpy as np
-import torch
 
 from .. import _cache
 from .._errors import KernelUnavailable, kind_of
-from .._ops.op import Op
 from .._plugins.call import Call
-from .._plugins.records import Kernel
-from .._specs import Device
-from .contenders import Choice, Contender, Ranking, Verdict
+from .._plugins.records import PARTS, Kernel
+from .contenders import Choice, Contender, Ranking, Request, Verdict
 from .limits import input_limit
+from .parts import Parts
 from .ranking import ranking
-
-
-class Request(NamedTuple):
-    op: Op
-    arguments: dict[str, Any]  # specs and plain values, checked
-    device: torch.device | Device  # a `Device` is an assumed one
-    needs_grad: bool
-    reference_only: str | None  # why only torch code can serve the call
-    named: tuple[str, ...] | None
 
 
 def select(request: Request, *, ask_all: bool = False) -> Choice:
@@ -33,8 +22,12 @@ def select(request: Request, *, ask_all: bool = False) -> Choice:
     ranked = ranked.for_call(call, request.reference_only)
     chosen = fallback = None
     verdicts: list[Verdict] = []
-    for contender in ranked.contenders:
+    parts = Parts(request, partial(select, ask_all=True)) if request.op.parts else None
+    for contender in parts.in_order(ranked) if parts else ranked.contenders:
         reason = contender.excluded_because or _declines(contender, call, request.reference_only)
+        unasked_reference = contender.reference and not contender.names & ranked.asked_for
+        if parts and not reason and (contender.backend == PARTS or unasked_reference):
+            reason = parts.objection()  # the reference would do what the parts may not
         if reason is None and chosen is None:
             fallback = fallback or _fallback_reason(contender, request, ranked, verdicts)
             reason = "would be a fallback, which strict mode forbids" if fallback and ranked.strict else None
@@ -42,13 +35,14 @@ def select(request: Request, *, ask_all: bool = False) -> Choice:
         verdicts.append((contender, reason))
         if chosen and not ask_all:
             break
-    return ranked.reviewed(Choice(call, chosen, verdicts, fallback if chosen else None), quiet=ask_all)
+    return ranked.reviewed(Choice(call, chosen, verdicts, fallback if chosen else None, parts=parts), quiet=ask_all)
 
 
 def holds_for_all_sizes(request: Request, choice: Choice) -> bool:
     """Whether `select` would choose the same for any shapes and strides, for as long as no kernel is set aside."""
     ranked = ranking(request.op, request.device, request.named)
-    return not _cache.tables.set_aside and ranked.holds_for_all_sizes(choice)
+    asked_the_parts = choice.parts and choice.parts.was_asked
+    return not _cache.tables.set_aside and not asked_the_parts and ranked.holds_for_all_sizes(choice)
 
 
 def set_aside(kernel: Kernel, call: Call, error: KernelUnavailable) -> None:
@@ -65,7 +59,7 @@ def set_aside(kernel: Kernel, call: Call, error: KernelUnavailable) -> None:
 def _declines(contender: Contender, call: Call, reference_only: str | None) -> str | None:
     assert contender.registered is not None
     kernel = contender.registered.kernel
-    if reference_only and not contender.reference:
+    if reference_only and not contender.reference and contender.backend != PARTS:
         return f"only the reference can serve this call: {reference_only}"
     if reason := input_limit(contender.registered, call):
         return reason

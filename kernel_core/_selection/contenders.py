@@ -1,12 +1,29 @@
 """The records of a ranking, and of a choice."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+
+from .._ops.op import Op
 from .._plugins.call import Call
 from .._plugins.records import Answer
 from .._plugins.registration import Registered
 from .._specs import Device
+from .policy import Policy
+
+NOWHERE = 1 << 30  # the place of a name that is not in a list
+# By which kernels of different ops are compared: precedence, whether no profile pins it, and its backend's rank.
+Standing = tuple[tuple[int, ...], bool, float]
+
+
+class Request(NamedTuple):
+    op: Op
+    arguments: dict[str, Any]  # specs and plain values, checked
+    device: torch.device | Device  # a `Device` is an assumed one
+    needs_grad: bool
+    reference_only: str | None  # why only torch code can serve the call
+    named: tuple[str, ...] | None
 
 
 class Contender(NamedTuple):
@@ -20,9 +37,14 @@ class Contender(NamedTuple):
     reference: bool = False
     hook: Callable[..., Answer] | None = None
     names: frozenset[str] = frozenset()
-    depth: int = 1 << 30  # of its scope, from the innermost
+    depth: int = NOWHERE  # of its scope, from the innermost
     priority: tuple[int, int] = (0, 0)  # the backend's, then the kernel's
-    precedence: tuple[int, ...] = (1 << 30,)  # by `backend=`, scope and `prefer`: what ranks above a profile's choice
+    precedence: tuple[int, ...] = (NOWHERE + 1,)  # by `backend=`, scope and `prefer`: these rank above a profile
+    pinned: bool = False
+
+    @property
+    def standing(self) -> Standing:
+        return self.precedence, not self.pinned, 0 if self.pinned else -self.priority[0]
 
     @property
     def id(self) -> str:
@@ -45,14 +67,18 @@ class Choice(NamedTuple):
     fallback: str | None
     profile: str | None = None  # its path, if it decided
     misfit: str | None = None  # why the profile's choice could not be kept
+    parts: Any = None  # a composite's `Parts`
 
 
 class Ranking:
     """The contenders for an op on a device, in order. A profile's subclass has an order for each of its pins."""
 
-    def __init__(self, contenders: list[Contender], device: Device, strict: bool, asked_for: frozenset[str]) -> None:
-        self.contenders, self.device, self.strict = contenders, device, strict
+    def __init__(
+        self, contenders: list[Contender], device: Device, policy: Policy, asked_for: frozenset[str], best: Standing
+    ) -> None:
+        self.contenders, self.device, self.policy, self.strict = contenders, device, policy, policy.strict
         self.asked_for = asked_for  # names under which the reference, should it run, was wanted
+        self.best_of_parts = best  # no kernel of any other op can stand higher
 
     def for_call(self, call: Call, reference_only: str | None) -> "Ranking":
         return self

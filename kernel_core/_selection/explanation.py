@@ -5,6 +5,7 @@ from typing import Any
 
 from .._errors import NoKernelError
 from .._plugins.call import Call
+from .._plugins.records import id_of
 from .._specs import as_json
 from ..stored import public
 from .contenders import Choice
@@ -23,7 +24,7 @@ class Candidate:
 
     @property
     def id(self) -> str:
-        return self.backend if self.name is None else f"{self.backend}/{self.name}"
+        return id_of(self.backend, self.name)
 
 
 @public

@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from types import MethodType
 from typing import Any, cast
 
 from .. import _cache
-from .._plugins.records import Kernel
+from .._plugins.records import Gradient, Kernel
 from .._plugins.registration import Registered
 
 Lease = Callable[..., Any]  # calls a function that it does not keep alive; there is one for each function
@@ -25,13 +26,25 @@ _leases: dict[Hashable, tuple[Lease, weakref.ref[Any]]] = {}
 def leased(registered: Registered, owner: Kernel) -> Registered:
     """A copy that works for as long as `owner`, the user's record of this kernel, or its functions live."""
     kernel = copy.copy(registered.kernel)
-    accepts = None if owner.accepts is None else _lease(owner, "accepts")
-    kernel.__dict__.update(fn=_lease(owner, "fn"), accepts=accepts, samples=None)
+    fields: dict[str, Any] = dict(fn=_lease(owner, attrgetter("fn")), samples=None)
+    if owner.accepts is not None:
+        fields["accepts"] = _lease(owner, attrgetter("accepts"))
+    if owner.gradient:
+        fields["gradient"] = Gradient(
+            *[_lease(owner, attrgetter(f"gradient.{each}")) for each in ("forward", "backward")]
+        )
+    if owner.prepare:
+        fields["prepare"] = {name: _lease(owner, partial(_pack_of, name)) for name in owner.prepare}
+    kernel.__dict__.update(fields)
     return replace(registered, kernel=kernel)
 
 
-def _lease(owner: Kernel, field: str) -> Lease:
-    fn = getattr(owner, field)
+def _pack_of(name: str, kernel: Any) -> Any:
+    return kernel.prepare[name]
+
+
+def _lease(owner: Kernel, field: Callable[[Kernel], Any]) -> Lease:
+    fn = field(owner)
     key: Hashable
     try:
         if isinstance(fn, MethodType):  # a new object at each mention
@@ -43,7 +56,7 @@ def _lease(owner: Kernel, field: str) -> Lease:
             watch = weakref.ref(fn, partial(_end, key))
             lease = partial(cast(Lease, weakref.proxy(fn)))
     except TypeError:  # it takes no weak reference, so the record stands in for it
-        key = id(owner), field
+        key = id(owner), id(fn), None
         watch = weakref.ref(owner, partial(_end, key))
         lease = partial(_call_field, weakref.ref(owner), field)
     return _leases.setdefault(key, (lease, watch))[0]
@@ -53,8 +66,8 @@ def _call_method(method: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any
     return method()(*args, **kwargs)
 
 
-def _call_field(owner: Callable[[], Any], field: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(owner(), field)(*args, **kwargs)
+def _call_field(owner: Callable[[], Any], field: Callable[[Kernel], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return field(owner())(*args, **kwargs)
 
 
 def _end(key: Hashable, _: object) -> None:
@@ -68,7 +81,7 @@ def _end(key: Hashable, _: object) -> None:
         if entry[-1] and lease in entry[-1].leases:
             tables.rankings.pop(entry, None)
     for kernel in tables.set_aside.copy():
-        if lease is kernel.fn or lease is kernel.accepts:
+        if lease in kernel._functions():
             tables.set_aside.pop(kernel, None)
     for entry, scope in _cache.scope_keys.copy().items():
         if lease in scope.leases:

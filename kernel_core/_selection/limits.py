@@ -34,11 +34,14 @@ def hardware_limit(kernel: Kernel, device: Device) -> str | None:
 def input_limit(registered: Registered, call: Call, *, layout: bool = True) -> str | None:
     """Without `layout`, strides and alignment are passed over."""
     kernel = registered.kernel
-    if call.needs_grad and not kernel.differentiable:
+    if call.needs_grad and not (kernel.differentiable or kernel.gradient):
         return "is not differentiable, and a gradient is needed"
-    for parameter in registered.left_out:
+    for parameter in registered.leaves_out(needs_grad=call.needs_grad):
         if call.arguments[parameter.name] != parameter.default:
             return f"does not take '{parameter.name}', so it must be {shown(parameter.default)}"
+    for name in kernel.prepare or ():
+        if call.arguments[name] is not None and not call.arguments[name].frozen:
+            return f"packs '{name}', which is not frozen: see kernel_core.freeze"
     dtypes, contiguous, alignment = kernel.dtypes, layout and kernel.contiguous, layout and kernel.alignment
     allowed: Collection[torch.dtype] | None
     for name, spec in items(call.arguments) if dtypes is not None or contiguous or alignment else ():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .._errors import BackendError, bad_argument, kind_of
-from .._plugins.records import CPU, REFERENCE, SCOPE, backend_of, canonical
+from .._plugins.records import RESERVED, backend_of, canonical
 from .._plugins.registry import plugins
 from .process import enabled_plugins, shut_out, unknown_name
 
@@ -29,7 +29,7 @@ def check_backends(names: tuple[str, ...], *, assumed: bool = False) -> None:
 
 
 def _cannot_run(name: str, assumed: bool) -> str | None:
-    if name in (SCOPE, REFERENCE, CPU):
+    if name in RESERVED:
         return None
     plugin = plugins().get(name)
     if plugin is None:

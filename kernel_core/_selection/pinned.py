@@ -8,13 +8,12 @@ from .._errors import ArgumentError
 from .._ops.arguments import items
 from .._ops.op import Op
 from .._plugins.call import Call
-from .._plugins.records import CPU, REFERENCE, SCOPE, backend_of, canonical
+from .._plugins.records import CPU, RESERVED, SCOPE, backend_of, canonical
 from .._plugins.registry import plugins
 from .._profiles.lookup import ProfileLookup
 from .._profiles.records import Pin, Profile
 from .contenders import Choice, Contender, Ranking, Verdict
 from .limits import input_limit
-from .policy import Policy
 from .process import shut_out, shuts_out_plugin
 
 
@@ -23,10 +22,10 @@ class PinnedRanking(Ranking):
 
     pin: Pin | None = None
 
-    def __init__(self, usual: Ranking, op: Op, profile: Profile, policy: Policy, named: Sequence[str] | None) -> None:
+    def __init__(self, usual: Ranking, op: Op, profile: Profile, named: Sequence[str] | None) -> None:
         self.lookup = ProfileLookup(profile, op, usual.device)
-        self._usual, self._policy, self._named = usual, policy, named
-        super().__init__(self._ordered(()), usual.device, usual.strict, usual.asked_for)
+        self._usual, self._named = usual, named
+        super().__init__(self._ordered(()), usual.device, usual.policy, usual.asked_for, usual.best_of_parts)
         self._by_id = {canonical(each.id): each for each in usual.contenders if each.registered}
         self._lost_backend = self._lost() if usual.strict and not named else None
         self._misspelling = None if named else self.lookup.misspelling(self._by_id.keys())
@@ -36,11 +35,12 @@ class PinnedRanking(Ranking):
     def _ordered(self, kernels: tuple[str, ...]) -> list[Contender]:
         usual, profile, order = self._usual, self.lookup.profile, {kernel: n for n, kernel in enumerate(kernels)}
         ranked = sorted(usual.contenders, key=lambda each: (each.precedence, order.get(canonical(each.id), len(order))))
+        ranked = [each._replace(pinned=True) if canonical(each.id) in order else each for each in ranked]
         if not usual.strict:
             return ranked
         # Not `expected`, so that even a broken newcomer turns no call into a fallback.
         reason = f"not recorded in the profile {profile.path}, and strict mode is on"
-        recorded = {*profile.backends, SCOPE, REFERENCE}
+        recorded = {*profile.backends, *RESERVED}
         return [
             each
             if canonical(each.backend) in recorded or (kernels and each.names & usual.asked_for)
@@ -52,7 +52,7 @@ class PinnedRanking(Ranking):
         """Without one of its backends, the calls that a profile does not list could change kernels too."""
         for name in self.lookup.pinned_backends():
             plugin = plugins().get(name)
-            if plugin is None and name != REFERENCE:
+            if plugin is None and name not in RESERVED:
                 return f"it records the backend {name}, which is not installed"
             if plugin and not shut_out(name) and (reason := plugin.unavailable()):
                 return f"it records the backend {name}, which is unavailable ({reason})"
@@ -72,7 +72,13 @@ class PinnedRanking(Ranking):
     def holds_for_all_sizes(self, choice: Choice) -> bool:
         """So it does if every pin names the kernel that comes first anyway, and there is nothing to warn of."""
         first = next((each for each in self._usual.contenders if not each.excluded_because), None)
-        if first is not choice.chosen or first is None or first.reference or self._lost_backend:
+        if (
+            first is None
+            or choice.chosen is None
+            or first.registered is not choice.chosen.registered
+            or first.reference
+            or self._lost_backend
+        ):
             return False
         undisputed = all(pin.kernels[0] == canonical(first.id) for pin in self.lookup.pins)
         return undisputed and not self._drift(first.backend) and not first.reads_sizes
@@ -95,7 +101,7 @@ class PinnedRanking(Ranking):
                 profile.warn_once(f"{call.op} runs {chosen.id}, since {misfit}. Tune or save the profile again.")
             elif decided and (drift := self._drift(chosen.backend)):
                 profile.warn_once(f"the profile {profile.path} {drift}. Its choices hold; make it again to renew them.")
-        return Choice(call, chosen, choice.verdicts, choice.fallback, profile.path if decided else None, misfit)
+        return choice._replace(profile=profile.path if decided else None, misfit=misfit)
 
     def _fit(self, call: Call, chosen: Contender | None, verdicts: Sequence[Verdict]) -> tuple[bool, str | None]:
         """Whether the profile decided, or else why its choice no longer fits."""
@@ -111,7 +117,7 @@ class PinnedRanking(Ranking):
                 if not self._is_wanted(kernel, asked):
                     continue
                 # The workload's own scopes may shut it out, as they did when the next kernel was pinned.
-                if reason := shuts_out_plugin(self._policy, backend_of(kernel), call.device.type):
+                if reason := shuts_out_plugin(self.policy, backend_of(kernel), call.device.type):
                     refused = refused or f"it pins {kernel}, which is {reason}"
                     continue
                 return False, f"it pins {kernel}, {self._absence(kernel)}"

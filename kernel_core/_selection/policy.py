@@ -36,11 +36,12 @@ class Policy(NamedTuple):
     """The settings in force for one op. `kernels` holds the scoped kernels, layer by layer from the innermost."""
 
     kernels: tuple[tuple[Registered, ...], ...]
-    prefer: tuple[str, ...]
+    prefer: dict[str, int]  # each name's place, which can be compared with that of another op's
     disable: frozenset[str]
     only: frozenset[str] | None
     strict: bool
     profile: "Profile | None"
+    only_is_its_own: bool  # `only` comes from a rule for this very op
 
     def shuts_out(self, names: frozenset[str]) -> str | None:
         """Why a kernel that answers to these names may not run."""
@@ -57,19 +58,24 @@ def _names(rules: Rules | None, op: str | None) -> tuple[str, ...]:
 
 def policy_for(op: str | None, layers: Sequence[Layer]) -> Policy:
     """Merge layers, innermost first. Preferences and disabled names add up; of the rest, the innermost holds."""
-    only = None
+    only, is_its_own = None, False
     for layer in layers:
         ruled = {rule_op for rule_op, _ in layer.only or ()}
         if op in ruled or None in ruled:
-            only = frozenset(_names(layer.only, op if op in ruled else None))
+            only, is_its_own = frozenset(_names(layer.only, op if op in ruled else None)), op in ruled
             break
+    prefer: dict[str, int] = {}
+    for place, names in enumerate(_names(layer.prefer, ruled) for layer in layers for ruled in (op, None)):
+        for index, name in enumerate(names):
+            prefer.setdefault(name, place << 12 | index)
     return Policy(
         kernels=tuple(tuple(each for each in layer.registered if each.kernel.op == op) for layer in layers),
-        prefer=tuple(name for layer in layers for name in _names(layer.prefer, op) + _names(layer.prefer, None)),
+        prefer=prefer,
         disable=frozenset(name for layer in layers for name in _names(layer.disable, op) + _names(layer.disable, None)),
         only=only,
         strict=next((layer.strict for layer in layers if layer.strict is not None), False),
         profile=next((layer.profile or None for layer in layers if layer.profile is not None), None),
+        only_is_its_own=is_its_own,
     )
 
 

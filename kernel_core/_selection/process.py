@@ -10,7 +10,7 @@ from .. import _cache
 from .._errors import PluginWarning, UnknownOpError, did_you_mean
 from .._ops.op import OPS, Op
 from .._plugins.plugin import Plugin, lock
-from .._plugins.records import CPU, REFERENCE, SCOPE, backend_of, canonical
+from .._plugins.records import CPU, REFERENCE, RESERVED, backend_of, canonical
 from .._plugins.registry import plugins
 from . import scope
 from .environment import PREFIX, read_environment
@@ -123,7 +123,7 @@ def find_op(op: object) -> Op:
 def unknown_name(name: str) -> str | None:
     """What is wrong with a backend's name or a kernel's id in a setting."""
     backend, _, kernel = name.partition("/")
-    known = {*plugins(), *FIRST_PARTY, SCOPE, REFERENCE, CPU}
+    known = {*plugins(), *FIRST_PARTY, *RESERVED}
     if backend not in known:
         installed = ", ".join(plugins()) or "none"
         return f"no backend is named '{backend}'.{did_you_mean(backend, known)} Installed: {installed}."

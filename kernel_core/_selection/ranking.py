@@ -1,6 +1,6 @@
 """The candidates for an op on a device, in order. Nothing here depends on a call's shapes or dtypes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -9,12 +9,12 @@ from .. import _cache
 from .._errors import NoKernelError
 from .._ops.op import Op
 from .._plugins.plugin import Plugin
-from .._plugins.records import CPU, REFERENCE, SCOPE, Backend, Kernel, backend_of, canonical
+from .._plugins.records import CPU, PARTS, REFERENCE, SCOPE, Backend, Kernel, backend_of, canonical
 from .._plugins.registration import Registered, register_kernels
 from .._plugins.registry import plugins
 from .._specs import Device
 from . import scope
-from .contenders import Contender, Ranking
+from .contenders import NOWHERE, Contender, Ranking, Standing
 from .devices import plain_description
 from .limits import hardware_limit
 from .named import check_backends
@@ -62,12 +62,14 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
         base = Contender(REFERENCE, None, shared, reference=True, names=names)
         contenders.append(_contender(base, _body_kernel(op), policy))
 
+    places = {name: index for index, name in reversed(list(enumerate(named or ())))}
+
+    def precedence(contender: Contender) -> tuple[int, ...]:
+        return _position(contender, places), contender.depth, _position(contender, policy.prefer)
+
     if named is not None:
         contenders = [each for each in contenders if each.names.intersection(named)]
-    contenders = [
-        each._replace(precedence=(_position(each, named or ()), each.depth, _position(each, policy.prefer)))
-        for each in contenders
-    ]
+    contenders = [each._replace(precedence=precedence(each)) for each in contenders]
     contenders.sort(
         key=lambda each: (
             each.precedence,
@@ -76,14 +78,24 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
             "" if each.backend == SCOPE else canonical(each.id),  # scoped kernels keep their given order
         )
     )
+    # A kernel's id names a kernel of this op, and so leaves the parts out.
+    if op.parts and not (named and all("/" in name for name in named)):
+        own = _parts(op, shared, policy)
+        own = own._replace(precedence=precedence(own))
+        ahead = [
+            each.precedence < own.precedence or (each.precedence == own.precedence and not each.reference)
+            for each in contenders
+        ]
+        contenders.insert(ahead.index(False) if False in ahead else len(ahead), own)
     contenders += sorted((each for each in absent if is_named(each.backend)), key=lambda each: each.backend)
     asked_for = frozenset((*(named or ()), *policy.prefer)) - {CPU}
-    usual = Ranking(contenders, shared, policy.strict, asked_for)
+    highest = max((backend.priority for _, backend, _ in serving if is_named(backend.name)), default=0)
+    usual = Ranking(contenders, shared, policy, asked_for, _best_possible(named, policy, highest))
     if policy.profile is None:
         return usual
     from .pinned import PinnedRanking
 
-    return PinnedRanking(usual, op, policy.profile, policy, named)
+    return PinnedRanking(usual, op, policy.profile, named)
 
 
 def _survey(
@@ -143,14 +155,38 @@ def _contender(base: Contender, registered: Registered, policy: Policy) -> Conte
     )
 
 
-def _position(contender: Contender, names: Sequence[str]) -> int:
-    return next((index for index, name in enumerate(names) if name in contender.names), len(names))
+def _position(contender: Contender, places: Mapping[str, int]) -> int:
+    return min((places[name] for name in contender.names if name in places), default=NOWHERE)
+
+
+def _parts(op: Op, device: Device, policy: Policy) -> Contender:
+    """An `only` for every op holds the ops of the body, and not the body itself."""
+    policy = policy if policy.only_is_its_own else policy._replace(only=None)
+    return _contender(Contender(PARTS, None, device), _parts_kernel(op), policy)._replace(expected=False)
+
+
+def _best_possible(named: tuple[str, ...] | None, policy: Policy, priority: float) -> Standing:
+    """A bound on the standing of any op's kernel. A rule that shuts a backend out of one op outranks everything."""
+    layers = layers_in_force()
+    if any(op for layer in layers for op, _ in (*(layer.disable or ()), *(layer.only or ()))):
+        return (-1,), False, 0
+    depth = next((depth for depth, layer in enumerate(layers) if layer.registered), NOWHERE)
+    by_op = any(op for layer in layers for op, _ in layer.prefer or ())
+    preferred = 0 if by_op else min(policy.prefer.values(), default=NOWHERE)
+    return (0 if named else NOWHERE, depth, preferred), policy.profile is None, 0 if policy.profile else -priority
+
+
+@cache
+def _parts_kernel(op: Op) -> Registered:
+    assert op.parts is not None
+    return register_kernels(op, PARTS, [Kernel(op.name, op.parts, name=PARTS, differentiable=True)])[0]
 
 
 @cache
 def _body_kernel(op: Op) -> Registered:
     assert op.body is not None
-    return register_kernels(op, REFERENCE, [Kernel(op.name, op.body, name="definition", differentiable=True)])[0]
+    body = op.definition if op.parts else op.body
+    return register_kernels(op, REFERENCE, [Kernel(op.name, body, name="definition", differentiable=True)])[0]
 
 
 def reference_kernel(op: Op) -> Registered:

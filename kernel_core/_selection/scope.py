@@ -50,7 +50,7 @@ def _key_of(around: Key | None, layer: Layer) -> Key:
     settings = (around, kernels, layer.prefer, layer.disable, layer.only, layer.strict, layer.profile)
     key: Key | None = _cache.scope_keys.get(settings)
     if key is None:
-        own = frozenset(lease for each in kernels for lease in (each.fn, each.accepts) if lease)
+        own = frozenset(lease for each in kernels for lease in each._functions())
         key = Key(own | around.leases if around else own)
         _cache.store(_cache.scope_keys, settings, key)
     return key

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self, TypeVar, cast
 
+from .. import _cache
 from .._errors import BackendError, as_list, bad_argument, kind_of
 from .._files import checked_path
 from .._plugins.records import SCOPE, Kernel, canonical
@@ -122,6 +123,9 @@ def layer_of(of: str, *, kernels: Any = None, strict: Any = None, profile: Any =
     rules = {setting: _rules(value, setting, of) for setting, value in names.items()}
     if profile is not None and profile is not False:
         profile = read_profile(checked_path(profile, "profile", of), of)
+    trains = any(kernel.gradient or kernel.differentiable for kernel in listed)
+    if trains or strict or profile or rules.get("disable") or rules.get("only"):
+        _cache.training.is_steered = True
     return Layer(kernels=paired, registered=registered, strict=strict, profile=profile, **rules)
 
 

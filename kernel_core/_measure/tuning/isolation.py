@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from ..._calling.plan import traces
+from ..._calling.watching import traces
 from ..._selection import scope
 from ..._torch import plain_modes
 from .workload import Calls

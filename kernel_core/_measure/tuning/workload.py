@@ -9,6 +9,7 @@ import torch
 from ... import _cache
 from ..._calling.plan import Plan
 from ..._calling.trace import Trace, device_of, is_pinnable
+from ..._frozen import FrozenWeight, owner_of
 from ..._ops.arguments import Arguments, items, map_items, tensors
 from ..._ops.op import Op
 from ..._plugins.call import Call
@@ -17,7 +18,8 @@ from ..._profiles.ranges import exact_text
 from ..._profiles.workload import Case, Workload
 from ..._quantized import QuantizedWeight
 from ..._selection import scope
-from ..._selection.choice import Request, select
+from ..._selection.choice import select
+from ..._selection.contenders import Request
 from ..._selection.policy import Layer
 from ..._specs import QuantizedSpec, TensorSpec
 from ..memory import copy_with_layout
@@ -70,7 +72,7 @@ class WorkloadRecorder(Trace):
                 entry.samples[text] = _snapshot(op, call, op.bind(args, own))
                 self._held += sum(each.nbytes for _, each in tensors(entry.samples[text]))
 
-    def _after(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _after(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: float) -> None:
         """What ran is of no account: `_entry` asks what could."""
 
     def _entry(self, op: Op, call: Call, case: Case) -> Calls:
@@ -90,15 +92,18 @@ def _snapshot(op: Op, call: Call, given: Arguments) -> Arguments:
 
     Weights are shared with the caller, and so is any large tensor that the op only reads.
     """
-    values = (value for _, value in items(given) if isinstance(value, (torch.Tensor, QuantizedWeight)))
+    values = (value for _, value in items(given) if isinstance(value, (torch.Tensor, QuantizedWeight, FrozenWeight)))
 
     def held(name: str, spec: Any) -> Any:
         if not isinstance(spec, (TensorSpec, QuantizedSpec)):
             return spec
         value = next(values)
+        if spec.frozen:
+            return owner_of(value).to(getattr(spec, "dtype", spec.device))
         if isinstance(value, QuantizedWeight):
             return value.to(spec.device)
         assert isinstance(spec, TensorSpec)
+        assert isinstance(value, torch.Tensor)
         tensor = value.detach()
         if (tensor.dtype, tensor.device) != (spec.dtype, spec.device):
             tensor = tensor.to(spec.device, spec.dtype, memory_format=torch.contiguous_format)

@@ -1,7 +1,6 @@
 """The forward of a decoder that takes the fast route, and the calls for which it steps aside."""
 
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +9,10 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from ... import _cache
+from ... import ops
 from ..._layers.replacement import Mismatch, Replacement, is_patched
-from ..._selection import scope
 from ..._torch import any_autocast, interception, module_tables
 from ...stored import stored
-from .blocks import best_way
 from .cache import Store, release, store_for
 from .layers import Arguments, Code, Parts, Watch, arguments_of, constants_of, inventory, settings_of
 from .repeats import Repeats
@@ -45,8 +42,6 @@ class Binding:
     reason: str | None
     layers: Sequence[Arguments] = ()
     windows: list[int | None] = field(default_factory=list)
-    # By the state of the plugins, the scope and the input's size: how each kind of layer is run.
-    ways: dict[Hashable, tuple[Callable[[], object], dict[Hashable, tuple[_Way, _Way]]]] = field(default_factory=dict)
 
 
 @stored
@@ -211,34 +206,21 @@ class Route(Replacement):
             slots = x.new_empty((2, x.shape[0], self.heads, x.shape[1], self.dim)).unbind() * len(binding.layers)
         elif (slots := store.reserve(x, self.heads, self.dim)) is None:
             return None
-        ways = self._ways(binding, x, padding)
         mask = padding
         call = repeats.call if repeats is not None and repeats.begin() else _dispatch
-        for index, (head, tail, mlp, kind, opaque) in enumerate(binding.layers):
+        for index, (head, tail, mlp, opaque) in enumerate(binding.layers):
             keys, values = slots[2 * index], slots[2 * index + 1]
             if padding is not None:  # a sliding cache has dropped the oldest positions
                 mask = padding if keys.shape[2] == padding.shape[3] else padding[..., -keys.shape[2] :]
             if opaque is not None:
                 x = _call_layer(opaque, x, cos, sin, keys, values, mask, tail[-2], position_ids)
                 continue
-            if kind not in ways:
-                attending = best_way("attention_block", (x, *head, cos, sin, keys, values, mask, *tail))
-                ways[kind] = attending, best_way("mlp_block", (x, *mlp))
-            attend, feed = ways[kind]
-            x = call(2 * index, attend, (x, *head, cos, sin, keys, values, mask, *tail))
-            x = call(2 * index + 1, feed, (x, *mlp))
+            x = call(2 * index, ops.attention_block, (x, *head, cos, sin, keys, values, mask, *tail))
+            x = call(2 * index + 1, ops.mlp_block, (x, *mlp))
         if store is not None:
             store.commit(x.shape[1])
         hidden: Tensor = getattr(self.module, self.names.norm)(x)
         return hidden
-
-    def _ways(self, binding: Binding, x: Tensor, padding: Tensor | None) -> dict[Hashable, tuple[_Way, _Way]]:
-        key = (scope.current_key(), x.shape, x.dtype, x.device, padding is None)
-        tables, ways = binding.ways.get(key, (None, {}))
-        if tables is None or tables() is not _cache.tables:
-            ways = {}
-            _cache.store(binding.ways, key, (weakref.ref(_cache.tables), ways))
-        return ways
 
 
 def _dispatch(place: int, way: _Way, arguments: tuple[Any, ...]) -> Tensor:

@@ -1,7 +1,7 @@
 """A decoder's layers as arguments of the block ops, and the watch that tells when those are out of date."""
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
@@ -46,7 +46,6 @@ class Arguments(NamedTuple):
     head: tuple[Any, ...]
     tail: tuple[Any, ...]
     mlp: tuple[Any, ...]
-    kind: Hashable  # layers of one kind get the same kernels
     opaque: nn.Module | None
 
 
@@ -153,7 +152,6 @@ def arguments_of(parts: Parts, window: int | None, watch: Watch) -> Arguments:
         (gains[0], *matrices[:4]),
         (*biases, *(gains[2:] or (None, None)), before.eps(), parts.attention.scaling, window, quantized),
         (gains[1], *matrices[4:], after.eps(), form.activation, quantized),
-        (window, *((each.shape, getattr(each, "bits", None)) for each in matrices)),
         parts.layer if parts.opaque else None,
     )
 

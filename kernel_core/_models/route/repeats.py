@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from ... import _cache
-from ..._calling.plan import Plan, traces
+from ..._calling.plan import Plan
 from ..._calling.signature import signature
+from ..._calling.watching import is_watched
 from ..._errors import KernelUnavailable
 from ..._selection.process import find_op
 from ..._specs import MAX_ALIGNMENT
@@ -24,9 +25,9 @@ class Repeats:
         self._plans: dict[int, Plan] = {}  # by leader, for this token
 
     def begin(self) -> bool:
-        """Starts a token. False if a trace must see each call."""
+        """Starts a token. False if a trace or the profiler must see each call."""
         self._plans.clear()
-        return not traces.get()
+        return not is_watched()
 
     def call(self, place: int, way: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
         # The hidden states are a kernel's output: new and contiguous, but wherever that kernel chose to put them.
@@ -43,7 +44,7 @@ class Repeats:
             else:
                 return out
         out = way(*arguments)
-        if aligned and hasattr(way, "op_name"):
+        if aligned:
             plan = _cache.tables.plans.get(signature(find_op(way), arguments, {}))
             if plan is not None:
                 if place not in self._leaders:

@@ -1,8 +1,7 @@
-"""The built-in ops, one file to a family. Whatever is listed here is in `kernel_core.ops`."""
+"""The built-in ops, one file to a family. Whatever is listed here is in `kernel_core.ops`, as `_composites` is."""
 
 from .activations import gated_activation, softmax
 from .attention import attention
-from .blocks import attention_block, mlp_block
 from .linear import linear, quantized_linear
 from .loss import cross_entropy
 from .norms import add_rms_norm, layer_norm, rms_norm
@@ -10,6 +9,6 @@ from .quantized_matmul import quantized_matmul
 from .rope import rope
 
 __all__ = [
-    "add_rms_norm", "attention", "attention_block", "cross_entropy", "gated_activation", "layer_norm", "linear",
-    "mlp_block", "quantized_linear", "quantized_matmul", "rms_norm", "rope", "softmax",
+    "add_rms_norm", "attention", "cross_entropy", "gated_activation", "layer_norm", "linear",
+    "quantized_linear", "quantized_matmul", "rms_norm", "rope", "softmax",
 ]  # fmt: skip

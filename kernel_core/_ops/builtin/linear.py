@@ -6,6 +6,7 @@ from typing import Unpack
 import torch
 from torch.nn.functional import pad
 
+from ..._frozen import FrozenWeight
 from ..._quantized import QuantizedWeight
 from ..arguments import Arguments
 from ..checks import bad_shape, check_rank, check_shape, last_dimension
@@ -98,7 +99,7 @@ _QUANTIZED = {
 @declare("quantized_linear", body=False, outputs=_outputs, slack=_slack, autocast=("lower", ["x"]), samples=_QUANTIZED)
 def quantized_linear(
     x: FloatsOf[A],
-    weight: QuantizedWeight,
+    weight: QuantizedWeight | FrozenWeight,
     bias: Floats | None = None,
     *,
     quantize_input: bool = False,

@@ -5,6 +5,7 @@ from typing import Annotated, Unpack
 
 import torch
 
+from ..._frozen import FrozenWeight
 from ..arguments import Arguments
 from ..checks import check_broadcasts, check_rank, check_shape
 from ..declaration import declare
@@ -91,7 +92,7 @@ def _outputs(given: Arguments) -> list[Output]:
 )
 def quantized_matmul(
     a: Annotated[A, (torch.int8, *FLOATS)],
-    b: Annotated[Array, (torch.int8,)],
+    b: Annotated[Array | FrozenWeight, (torch.int8,)],
     *,
     a_scale: Floats | None = None,
     a_zero: _Zero | None = None,

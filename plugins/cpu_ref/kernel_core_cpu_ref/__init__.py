@@ -5,7 +5,7 @@ from typing import Any
 
 import kernel_core as kc
 
-from . import _attention, _blocks, _matmul, _rowwise
+from . import _attention, _matmul, _rowwise
 
 __all__: list[str] = []
 
@@ -21,9 +21,8 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "linear": _matmul.linear,
     "quantized_matmul": _matmul.quantized_matmul,
     "quantized_linear": _matmul.quantized_linear,
-    "attention_block": _blocks.attention_block,
-    "mlp_block": _blocks.mlp_block,
 }
+_COMPOSITES = ("attention_block", "mlp_block")  # their bodies define them, in terms of the others
 
 
 @kc.hookimpl
@@ -33,6 +32,5 @@ def provides_backend() -> kc.Backend:
 
 @kc.hookimpl
 def kernel_for_op(op: Any) -> list[kc.Kernel]:
-    if op.name not in _DEFINITIONS:
-        return []
-    return [kc.Kernel(op.name, _DEFINITIONS[op.name], name="torch", differentiable=True)]
+    definition = op.definition if op.name in _COMPOSITES else _DEFINITIONS.get(op.name)
+    return [kc.Kernel(op.name, definition, name="torch", differentiable=True)] if definition else []

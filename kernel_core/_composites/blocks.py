@@ -1,15 +1,20 @@
 """The two halves of a pre-norm decoder layer, each as one op, so that a decoding step makes few calls."""
 
 from math import nan
+from types import SimpleNamespace
 from typing import Any, Unpack
 
 import torch
 from torch.nn.functional import pad
 
-from ..._errors import bad_argument
-from ..._quantized import QuantizedWeight
-from ..arguments import Arguments
-from ..checks import (
+from .._calling.dispatch import entry_point
+from .._errors import bad_argument
+from .._ops import builtin
+from .._ops.arguments import Arguments
+from .._ops.builtin.activations import Activation
+from .._ops.builtin.attention import Mask
+from .._ops.builtin.rope import tables
+from .._ops.checks import (
     bad_shape,
     check_broadcasts,
     check_dtype,
@@ -19,15 +24,17 @@ from ..checks import (
     check_window,
     last_dimension,
 )
-from ..declaration import declare
-from ..op import Output
-from ..parameters import A, Floats, FloatsOf, Options
-from ..samples import Inputs, Samples, having, quantized, sized
-from ..tolerance import arithmetic_step
-from .activations import Activation
-from .attention import Mask
-from .rope import tables
+from .._ops.declaration import declare
+from .._ops.op import OPS, Output
+from .._ops.parameters import A, Floats, FloatsOf, Options
+from .._ops.samples import Inputs, Samples, having, quantized, sized
+from .._ops.tolerance import arithmetic_step
+from .._quantized import QuantizedWeight
 
+# A signature says what callers may give. A body gets tensors.
+# mypy: disable-error-code="union-attr, attr-defined, index, no-any-return"
+
+ops = SimpleNamespace(**{name: entry_point(OPS[name]) for name in builtin.__all__})
 Matrix = Floats | QuantizedWeight
 
 
@@ -162,7 +169,7 @@ def _attention_outputs(given: Arguments) -> list[Output]:
 
 @declare(
     "attention_block",
-    body=False,
+    composite=True,
     outputs=_attention_outputs,
     perturb_inputs=_perturbed,
     mutates=("keys", "values"),
@@ -199,6 +206,18 @@ def attention_block(
     cache, `[batch, key heads, total, dim]`: the op writes their last `seq` places. `q_norm` and `k_norm` are the
     weights of RMS norms over each head, ahead of the rotation.
     """
+    past, dim = keys.shape[2] - x.shape[1], keys.shape[3]
+    normed, cos, sin = ops.rms_norm(x, norm_weight, eps), cos.unsqueeze(2), sin.unsqueeze(2)
+
+    def heads(weight: Any, bias: Any, norm: Any = None) -> Any:
+        split = _project(normed, weight, bias, quantize_input).unflatten(-1, (weight.shape[0] // dim, dim))
+        return split if norm is None else ops.rms_norm(split, norm, eps)
+
+    q = ops.rope(heads(q_weight, q_bias, q_norm), cos, sin).transpose(1, 2)
+    keys[:, :, past:] = ops.rope(heads(k_weight, k_bias, k_norm), cos, sin).transpose(1, 2)
+    values[:, :, past:] = heads(v_weight, v_bias).transpose(1, 2)
+    attended = ops.attention(q, keys, values, mask, causal=True, scale=scale, window=window)
+    return _plus(_project(attended.transpose(1, 2).flatten(2), o_weight, o_bias, quantize_input), x)
 
 
 def _mlp(t: Inputs, rows: int, hidden: int = 40, inner: int = 72, **others: Any) -> Arguments:
@@ -239,7 +258,7 @@ def _mlp_outputs(given: Arguments) -> list[Output]:
 
 @declare(
     "mlp_block",
-    body=False,
+    composite=True,
     outputs=_mlp_outputs,
     perturb_inputs=_perturbed,
     autocast="keep",
@@ -257,3 +276,16 @@ def mlp_block(
     **_: Unpack[Options],
 ) -> A:
     """`x + down(activation(gate(n)) * up(n))`, where `n` is `rms_norm(x, norm_weight, eps)`."""
+    normed = ops.rms_norm(x, norm_weight, eps)
+    gate, up = _project(normed, gate_weight, None, quantize_input), _project(normed, up_weight, None, quantize_input)
+    return _plus(_project(ops.gated_activation(gate, up, activation), down_weight, None, quantize_input), x)
+
+
+def _project(x: Any, weight: Any, bias: Any, quantize_input: bool) -> Any:
+    if isinstance(weight, QuantizedWeight):
+        return ops.quantized_linear(x, weight, bias, quantize_input=quantize_input)
+    return ops.linear(x, weight, bias)
+
+
+def _plus(change: Any, x: Any) -> Any:
+    return (change + x).contiguous()

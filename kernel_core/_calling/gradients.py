@@ -1,0 +1,136 @@
+"""The autograd node of a kernel that has a `Gradient`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._errors import KernelCoreError, KernelUnavailable, NoKernelError, kind_of
+from .._ops.arguments import Arguments, as_outputs, map_items, tensors
+from .._ops.op import Op
+from .._plugins.call import Call
+from .._plugins.registration import Registered
+from .._selection import scope
+from .._selection.ranking import reference_kernel
+from .fallback import announce
+
+_TENSOR = object()  # a tensor's place among the arguments that a node keeps
+
+
+class Differentiated(NamedTuple):
+    """Runs a kernel on calls like `call`. `pack` gives the arguments as the kernel takes them."""
+
+    op: Op
+    registered: Registered
+    call: Call
+    strict: bool
+    pack: Callable[[Arguments], Arguments]
+
+    def run(self, /, **arguments: Any) -> Any:
+        outputs = _Kernel.apply(self, arguments, *[each for _, each in tensors(arguments)])  # type: ignore[no-untyped-call]
+        return outputs[0] if self.op.returns == 1 else outputs
+
+    def error(self, problem: str) -> KernelCoreError:
+        return KernelCoreError(f"the gradient of kernel {self.registered.kernel.id} for {self.op.name}: {problem}")
+
+
+class _Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, how: Differentiated, arguments: Arguments, *inputs: Tensor) -> tuple[Tensor, ...]:
+        gradient, given = how.registered.kernel.gradient, how.pack(arguments)
+        assert gradient is not None
+        results, saved = _results_and_saved(how, gradient.forward(**given))
+        # The scope owns a scoped kernel's functions, and its block may end before the backward pass.
+        ctx.how, ctx.scope, ctx.count = how, scope.current.get(), len(saved)
+        ctx.arguments = map_items(arguments, lambda _, value: _TENSOR if isinstance(value, Tensor) else value)
+        ctx.inputs = [(name, each.shape) for name, each in tensors(arguments)]
+        ctx.options = {name: given.get(name, how.call[name]) for name in how.registered.for_backward}
+        ctx.options |= {
+            name: None
+            for name in ctx.options
+            if ctx.arguments.get(name) is _TENSOR and name not in (how.registered.kernel.prepare or ())
+        }
+        # The inputs are for the reference, should it be needed. Outputs that are views could not be written to.
+        ctx.save_for_backward(*[each if each is None else each.detach() for each in saved], *inputs)
+        return tuple([each.detach() for each in results])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        how, needed = ctx.how, ctx.needs_input_grad[2:]
+        with _torch.without_autocast():
+            if not torch.is_grad_enabled() and not _torch.interception() and all(map(_is_plain_memory, grads)):
+                try:
+                    return None, None, *_by_the_kernel(ctx, grads, needed)
+                except KernelUnavailable as error:
+                    reason = f"the backward of {how.registered.kernel.id}: {error or 'raised KernelUnavailable'}"
+                    if how.strict:
+                        raise NoKernelError(f"strict mode forbids a fallback for {how.op.name}. {reason}") from None
+                    announce(how.call, reason)
+                except Exception as error:
+                    error.add_note(f"raised by the backward of kernel {how.registered.kernel.id} for {how.op.name}")
+                    raise
+            return None, None, *_by_the_reference(ctx, grads, needed)
+
+
+def _is_plain_memory(gradient: Tensor) -> bool:
+    """Autograd also hands over batched, lazily negated, sparse, fake and symbolically zero gradients."""
+    return gradient.layout == torch.strided and not _torch.not_plain_memory(gradient)
+
+
+def _results_and_saved(how: Differentiated, returned: Any) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], (tuple, list))):
+        raise how.error(f"forward returned {kind_of(returned)}, expected (result, a tuple of tensors to save)")
+    results, saved = as_outputs(returned[0]), returned[1]
+    if len(results) != how.op.returns or not all(isinstance(each, Tensor) for each in results):
+        raise how.error(f"forward's result is {kind_of(returned[0])}, expected {how.op.returns} tensors")
+    for each in saved:
+        if not isinstance(each, Tensor | None):
+            raise how.error(
+                f"forward saves {kind_of(each)}, expected tensors; backward can take other arguments by name"
+            )
+    return results, saved
+
+
+def _by_the_kernel(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool]) -> Iterable[Tensor | None]:
+    how: Differentiated = ctx.how
+    kernel, needs = (
+        how.registered.kernel,
+        frozenset(name for (name, _), wanted in zip(ctx.inputs, needed, strict=True) if wanted),
+    )
+    assert kernel.gradient is not None
+    saved = _torch.first_saved_tensors(ctx, ctx.count)
+    with _torch.profiled(f"kc::{how.op.name} {kernel.id} backward") if _torch.is_profiling() else nullcontext():
+        found = kernel.gradient.backward(grads, saved, needs, **ctx.options)
+    if not isinstance(found, Mapping):
+        raise how.error(f"backward returned {kind_of(found)}, expected a dict with the keys {sorted(needs)}")
+    listed = {name: iter(value if isinstance(value, (list, tuple)) else [value]) for name, value in found.items()}
+    gradients = []
+    for (name, shape), wanted in zip(ctx.inputs, needed, strict=True):
+        gradient = next(listed.get(name, iter(())), None)
+        # Autograd would take None for zeros, and sum a larger tensor down to the shape.
+        if wanted and not (isinstance(gradient, Tensor) and gradient.shape == shape):
+            came = f"the shape {list(gradient.shape)}" if isinstance(gradient, Tensor) else kind_of(gradient)
+            raise how.error(f"backward gave {came} for '{name}', expected a tensor of shape {list(shape)}")
+        gradients.append(gradient if wanted else None)
+    return gradients
+
+
+def _by_the_reference(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool]) -> Iterable[Tensor | None]:
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the gradients apart where two inputs are one tensor, or one was computed from another.
+        inputs = [each.view_as(each) for each in ctx.saved_tensors[ctx.count :]]
+        views = iter(inputs)
+        arguments = map_items(ctx.arguments, lambda _, value: next(views) if value is _TENSOR else value)
+        outputs = as_outputs(reference_kernel(ctx.how.op).kernel.fn(**dict(ctx.how.call) | arguments))
+    ends = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
+    starts = [each for each, wanted in zip(inputs, needed, strict=True) if wanted]
+    found = iter(
+        torch.autograd.grad(
+            [each for each, _ in ends], starts, [each for _, each in ends], create_graph=again, allow_unused=True
+        )
+    )
+    return [next(found) if wanted else None for wanted in needed]

@@ -1,0 +1,165 @@
+"""The candidate `parts`: a composite op's body. It ranks with the best kernel that any of its ops would get.
+
+Which calls the body makes may depend on sizes, so it is run on meta tensors, where nothing is computed. That costs far
+more than a choice does, and is done only where the answer can matter.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+
+from .._ops.arguments import items, map_items, tensors
+from .._ops.bodies import served_by
+from .._ops.op import Op
+from .._plugins.records import PARTS, SCOPE
+from .._quantized import QuantizedWeight, stored_shapes
+from .._specs import QuantizedSpec, TensorSpec, spec_of, spec_with
+from .._torch import plain_modes, span, without_function_modes
+from .contenders import Choice, Contender, Ranking, Request
+from .named import backend_names
+from .policy import Policy
+from .ranking import ranking, reference_kernel
+
+_FIRST = (-1,)  # a precedence ahead of all others
+
+
+def names_for_parts(named: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """The `backend=` of the ops in a body, given that of its call."""
+    return tuple(name for name in named or () if name != PARTS) or None
+
+
+class Parts:
+    """For one call. `select` is the selector, which the ops of the body go through as any call does."""
+
+    def __init__(self, request: Request, select: Callable[[Request], Choice]) -> None:
+        self._request, self._select = request, select
+        self.was_asked = False
+
+    def in_order(self, ranked: Ranking) -> Iterator[Contender]:
+        """The contenders, with `parts` moved ahead of the first that one of its kernels outranks."""
+        own = next((each for each in ranked.contenders if each.backend == PARTS), None)
+        waiting = own is not None and not own.excluded_because and not self._request.reference_only
+        for contender in ranked.contenders:
+            if own and waiting and contender is not own and not contender.excluded_because:
+                precedence = self._outranks(contender) if ranked.best_of_parts < contender.standing else None
+                if precedence is not None:
+                    waiting = False
+                    yield own._replace(precedence=min(precedence, own.precedence))
+                    own = own._replace(registered=None)  # so that it is not listed twice
+            if contender.backend != PARTS or (own and own.registered):
+                waiting = waiting and contender.backend != PARTS
+                yield contender
+
+    def _outranks(self, fused: Contender) -> tuple[int, ...] | None:
+        """The precedence with which it does, if it does. A tie goes to the fused kernel."""
+        calls, is_whole = self.calls
+        if not is_whole:  # the calls that are not known might be any
+            return _FIRST
+        found: list[tuple[int, ...]] = []
+        for choice, policy in calls:
+            if fused.backend != SCOPE and policy.shuts_out(fused.names):
+                found.append(_FIRST)
+            if part := choice.chosen:
+                # A profile that pins an op to the fused kernel's own backend has nothing against that kernel.
+                part = part._replace(pinned=False) if part.backend == fused.backend else part
+                found += [part.precedence] * (part.standing < fused.standing)
+        return min(found, default=None)
+
+    def objection(self) -> str | None:
+        """Under a tracer or a transform, sizes may be symbolic; there each op of the body answers for itself."""
+        for choice, _ in () if self._request.reference_only else self.calls[0]:
+            if choice.chosen is None:
+                reasons = [f"{each.id}: {why}" for each, why in choice.verdicts if why and each.registered]
+                return (
+                    f"no kernel can run its {choice.call.op} ({choice.misfit or '; '.join(reasons) or 'none has one'})"
+                )
+        return None
+
+    @cached_property
+    def calls(self) -> tuple[list[tuple[Choice, Policy]], bool]:
+        """What each call of the body would get, nested bodies' too; and whether the body could run to its end."""
+        self.was_asked = True
+        request, rehearsal = self._request, _Rehearsal(self._request, self._select)
+        assert request.op.parts is not None
+        with plain_modes(gradients=request.needs_grad), without_function_modes():
+            try:
+                served_by(rehearsal.serve, request.op.parts, **map_items(request.arguments, rehearsal.stand_in))
+            except _PluginRaised as raised:
+                raise raised.args[0] from None
+            except Exception:  # it reads a value, say. If the fault is its own, the real call will show it
+                return rehearsal.calls, False
+        return rehearsal.calls, rehearsal.is_whole
+
+
+class _PluginRaised(Exception):
+    """From a hook, and so no fault of the body's."""
+
+
+class _Rehearsal:
+    def __init__(self, request: Request, select: Callable[[Request], Choice]) -> None:
+        self._request, self._select = request, select
+        self._given: dict[int, tuple[object, TensorSpec | QuantizedSpec]] = {}  # by the id of each stand-in
+        self.calls: list[tuple[Choice, Policy]] = []
+        self.is_whole = True
+        specs = [each for _, each in items(request.arguments) if isinstance(each, (TensorSpec, QuantizedSpec))]
+        self._device = specs[0].device if specs else torch.device(request.device.type)
+
+    def stand_in(self, name: str, spec: Any) -> Any:
+        made: Any
+        if isinstance(spec, QuantizedSpec):
+            made = _meta_weight(spec)
+        elif isinstance(spec, TensorSpec):
+            offset = spec.alignment % 64 // spec.dtype.itemsize
+            made = torch.empty(offset + span(spec.shape, spec.strides), dtype=spec.dtype, device="meta")
+            if spec.requires_grad and self._request.needs_grad:
+                made = made.requires_grad_().clone()  # a leaf could not be written to
+            made = made.as_strided(spec.shape, spec.strides, offset)
+        else:
+            return spec
+        self._given[id(made)] = made, spec
+        return made
+
+    def _spec(self, name: str, value: Any) -> Any:
+        if id(value) in self._given:
+            return self._given[id(value)][1]
+        if isinstance(value, QuantizedWeight):
+            return QuantizedSpec(value.shape, value.bits, value.group_size, self._device)
+        if isinstance(value, torch.Tensor):
+            return spec_with(spec_of(value, int(value.storage_offset()) * value.itemsize), device=self._device)
+        return value
+
+    def serve(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, own = self._request, {name: each for name, each in kwargs.items() if name not in _OPTIONS}
+        arguments = op.checked(op.bind(args, own))
+        named = backend_names(kwargs.get("backend"), op.name) or names_for_parts(outer.named)
+        needs_grad = torch.is_grad_enabled() and any(each.requires_grad for _, each in tensors(arguments))
+        try:
+            choice = self._select(Request(op, map_items(arguments, self._spec), outer.device, needs_grad, None, named))
+        except Exception as error:
+            raise _PluginRaised(error) from None
+        self.calls.append((choice, ranking(op, outer.device, named).policy))
+        if choice.chosen and choice.chosen.backend == PARTS:
+            self.calls += choice.parts.calls[0]
+            self.is_whole &= choice.parts.calls[1]
+        if op.outputs is None:
+            return reference_kernel(op).kernel.fn(**arguments)
+        results = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in op.outputs(arguments)]
+        results = [
+            each.requires_grad_().clone() if needs_grad and each.is_floating_point() else each for each in results
+        ]
+        return results[0] if op.returns == 1 else tuple(results) or None
+
+
+_OPTIONS = ("backend", "device_type")
+
+
+@lru_cache(maxsize=64)
+def _meta_weight(spec: QuantizedSpec) -> QuantizedWeight:
+    codes, scales = stored_shapes(spec.shape, spec.bits, spec.group_size)
+    tensors = (
+        torch.empty(codes, dtype=torch.uint8, device="meta"),
+        torch.empty(scales, dtype=torch.bfloat16, device="meta"),
+    )
+    return QuantizedWeight(*tensors, spec.shape, spec.bits, spec.group_size)
