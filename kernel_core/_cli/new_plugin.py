@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .scaffold.project import create
 
-HELP = "create a plugin project with one kernel, its tests and a README"
+HELP = "create a plugin project with example kernels, their tests and a README"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

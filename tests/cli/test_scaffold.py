@@ -40,7 +40,7 @@ def test_a_generated_project_is_complete_and_passes_ruff(name, tmp_path, capsys)
         (["", "1st", "Acme", "a b", "a.b", "a--b", "a-", "_a", "acme\n", "café", "a\0"], "a-z"),
         (["w" * 33], "at most 32"),
         (["class", "import"], "keyword"),
-        (["cpu", "scope", "reference"], "reserved"),
+        (["cpu", "scope", "reference", "parts"], "reserved"),
         (["cuda", "rocm", "cpu-ref", "cpu_simd"], "own backends"),
         (["json", "winreg", "torch", "kernel-core", "ruff"], "shadow"),
         (["taken"], "'taken_kernels'"),
@@ -136,5 +136,5 @@ def test_the_tutorial_works_as_written_in_a_clean_environment(tmp_path):
     (wheel,) = (tmp_path / "acme/dist").iterdir()
     with zipfile.ZipFile(wheel) as archive:
         modules = {name for name in archive.namelist() if ".dist-info" not in name}
-    assert modules == {f"acme_kernels/{name}.py" for name in ("__init__", "rms_norm", "softmax")}
+    assert modules == {f"acme_kernels/{name}.py" for name in ("__init__", "rms_norm", "linear", "fused", "softmax")}
     assert not list((tmp_path / "venv").rglob("__editable__*"))  # so the wheel served the last step

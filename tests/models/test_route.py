@@ -200,7 +200,7 @@ def rms_norm(x, weight, eps):
     [
         dict(kernels=kc.Kernel("rms_norm", rms_norm)),
         dict(prefer={"rms_norm": "cpu_ref"}),
-        dict(prefer="cpu_ref"),
+        dict(prefer=["parts", "cpu_ref"]),
         dict(only="cpu_ref", strict=True),
     ],
 )
@@ -215,10 +215,10 @@ def test_settings_for_the_ops_inside_a_block_are_obeyed(settings, build, ids, bl
 
 def test_a_plugin_that_outranks_the_blocks_backend_is_not_bypassed(build, ids, blocks, add_backend, traced):
     model = kc.kernelize(build())
-    assert "mlp_block" in traced(model, ids)[1]
+    assert "gated_activation" not in traced(model, ids)[1]
     add_backend("acme", kc.Kernel("gated_activation", lambda gate, up: nn.functional.silu(gate) * up))
     calls = traced(model, ids)[1]
-    assert ("attention_block" in calls, "mlp_block" in calls, calls["gated_activation"]) == (True, False, 2)
+    assert ("attention" in calls, calls["gated_activation"]) == (False, 2)
 
 
 def test_a_block_that_no_kernel_takes_is_no_fallback(build, ids, add_backend):
@@ -229,7 +229,7 @@ def test_a_block_that_no_kernel_takes_is_no_fallback(build, ids, add_backend):
     model = kc.kernelize(build())
     with kc.use(only=["picky", "cpu_ref"]), kc.trace() as trace:
         model(ids)
-    assert {record.op for record in trace.records} == {"rms_norm", "linear", "rope", "attention", "gated_activation"}
+    assert {record.backend for record in trace.records if record.op.endswith("block")} == {"parts"}
     assert not any(record.fallback for record in trace.records)
 
 

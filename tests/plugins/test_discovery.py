@@ -73,7 +73,7 @@ def test_a_broken_plugin_costs_only_itself(add_distribution, run_python, tmp_pat
         "hookless": "provides_backend",
         "misnamed": "its backend 'other'",
         "half": "OSError: disk",
-        "future": "version 99, and this kernel-core has version 1",
+        "future": "version 99, and this kernel-core has version 2",
         "vendor": "argument 'vendor'",
         "binary": "not_a_library.so",
     }

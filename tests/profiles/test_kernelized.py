@@ -35,10 +35,10 @@ def served():
 def test_a_new_plugin_does_not_change_the_pinned_form(fused, strict, served, add_backend, pin, path):
     add_backend("acme", *kernels("rms_norm", *(BLOCKS if fused else ())))
     before = served(), served(20)
-    assert ("mlp_block" in before[0]) == fused
+    assert (before[0]["mlp_block"] != "parts") == fused
     pin(served)
     add_backend("newcomer", *kernels("rms_norm", *(() if fused else BLOCKS)), priority=99)
-    assert ("mlp_block" in served()) != fused
+    assert (served()["mlp_block"] != "parts") != fused
     with kc.use(profile=path, strict=strict):
         assert served() == before[0]
         assert (served(20) == before[1]) == strict
@@ -55,11 +55,11 @@ def test_a_pinned_block_that_is_gone_raises_or_warns(served, add_backend, pin, p
         served()
 
 
-def test_a_reference_block_that_wins_is_what_runs(served, add_backend, costing, path):
+def test_a_slow_fused_block_gives_way(served, add_backend, costing, path):
     add_backend("acme", *kernels(*BLOCKS, wrap=lambda fn: costing(0.1, fn)))
     kc.tune(served, path, progress=False)
     with kc.use(profile=path, strict=True):
-        assert served().items() >= dict.fromkeys(BLOCKS, "cpu_ref").items()
+        assert {served()[block] for block in BLOCKS} <= {"cpu_ref", "parts"}
 
 
 def test_a_scoped_kernel_still_opens_a_pinned_block(served, add_backend, pin, path):

@@ -18,6 +18,8 @@ _FILES = {
     ".gitignore": "gitignore.tmpl",
     "$package/__init__.py": "hooks.py.tmpl",
     "$package/rms_norm.py": "rms_norm.py.tmpl",
+    "$package/linear.py": "linear.py.tmpl",
+    "$package/fused.py": "fused.py.tmpl",
     "tests/test_backend.py": "tests.py.tmpl",
 }
 
