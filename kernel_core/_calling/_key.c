@@ -278,25 +278,25 @@ static PyObject *signature(PyObject *module, PyObject *const *args, Py_ssize_t c
 
 static PyObject *latest_plans, *traces, *everywhere, *profiler, *profiling, *server, *on_miss, *on_error, *run_name;
 
-// As `is_watched` in watching.py, or within a body whose ops something else serves; -1 on an error.
-static int is_watched(void) {
-  PyObject *own, *serve;
-  if (PyContextVar_Get(traces, NULL, &own) < 0) return -1;
-  const int traced = PyTuple_GET_SIZE(own) || PyList_GET_SIZE(everywhere);
-  Py_DECREF(own);
-  if (PyContextVar_Get(server, NULL, &serve) < 0) return -1;
-  const int served = serve != Py_None;
-  Py_DECREF(serve);
-  return traced || served || PyDict_GetItem(profiler, profiling) == Py_True;
+// Whether a context variable holds something other than None or an empty tuple; -1 on an error.
+static int is_set(PyObject *variable) {
+  PyObject *value;
+  if (PyContextVar_Get(variable, NULL, &value) < 0) return -1;
+  const int set = PyObject_IsTrue(value);
+  Py_DECREF(value);
+  return set;
 }
 
 // Runs the cached plan of a call that nothing watches. All else is left to dispatch.py, which says what this does.
 static PyObject *dispatch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
   if (!latest_plans) return PyErr_Format(PyExc_TypeError, "dispatch() comes after connect()");
+  const int served = count == 3 ? is_set(server) : 0;  // such a call needs no key, and a meta tensor's is slow to refuse
+  if (served) return served < 0 ? NULL : PyObject_CallFunctionObjArgs(on_miss, args[0], args[1], args[2], Py_None, NULL);
   PyObject *key = signature(module, args, count), *result = NULL;
   PyObject *plans = Py_NewRef(PyList_GET_ITEM(latest_plans, 0));
-  const int watched = key ? is_watched() : -1;
-  if (watched >= 0) {
+  const int traced = key ? is_set(traces) : -1;
+  if (traced >= 0) {
+    const int watched = traced || PyList_GET_SIZE(everywhere) || PyDict_GetItem(profiler, profiling) == Py_True;
     PyObject *plan = watched ? NULL : Py_XNewRef(PyDict_GetItemWithError(plans, key));
     PyObject *run = plan ? PyObject_GetAttr(plan, run_name) : NULL;
     if (run) result = PyObject_Call(run, args[1], PyDict_GET_SIZE(args[2]) ? args[2] : NULL);

@@ -288,4 +288,5 @@ def _project(x: Any, weight: Any, bias: Any, quantize_input: bool) -> Any:
 
 
 def _plus(change: Any, x: Any) -> Any:
-    return (change + x).contiguous()
+    """In place, unless a kernel may have saved `change` for its backward pass."""
+    return (change + x).contiguous() if change.requires_grad else change.add_(x)

@@ -25,9 +25,10 @@ def select(request: Request, *, ask_all: bool = False) -> Choice:
     parts = Parts(request, partial(select, ask_all=True)) if request.op.parts else None
     for contender in parts.in_order(ranked) if parts else ranked.contenders:
         reason = contender.excluded_because or _declines(contender, call, request.reference_only)
+        # The reference would do for an op of the body just what its own call may not.
         unasked_reference = contender.reference and not contender.names & ranked.asked_for
         if parts and not reason and (contender.backend == PARTS or unasked_reference):
-            reason = parts.objection()  # the reference would do what the parts may not
+            reason = parts.objection(ranked, len(verdicts), in_any_case=ask_all)
         if reason is None and chosen is None:
             fallback = fallback or _fallback_reason(contender, request, ranked, verdicts)
             reason = "would be a fallback, which strict mode forbids" if fallback and ranked.strict else None

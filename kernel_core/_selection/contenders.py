@@ -1,12 +1,14 @@
 """The records of a ranking, and of a choice."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from .._ops.op import Op
 from .._plugins.call import Call
+from .._plugins.plugin import Plugin
 from .._plugins.records import Answer
 from .._plugins.registration import Registered
 from .._specs import Device
@@ -70,15 +72,21 @@ class Choice(NamedTuple):
     parts: Any = None  # a composite's `Parts`
 
 
+@dataclass(eq=False)
 class Ranking:
     """The contenders for an op on a device, in order. A profile's subclass has an order for each of its pins."""
 
-    def __init__(
-        self, contenders: list[Contender], device: Device, policy: Policy, asked_for: frozenset[str], best: Standing
-    ) -> None:
-        self.contenders, self.device, self.policy, self.strict = contenders, device, policy, policy.strict
-        self.asked_for = asked_for  # names under which the reference, should it run, was wanted
-        self.best_of_parts = best  # no kernel of any other op can stand higher
+    contenders: list[Contender]
+    device: Device
+    policy: Policy
+    asked_for: frozenset[str]  # names under which the reference, should it run, was wanted
+    # For a composite: the backends that its ops could get, with their priorities, and a bound on their standing.
+    backends: list[tuple[int, Plugin]]
+    best_of_parts: Standing
+
+    @property
+    def strict(self) -> bool:
+        return self.policy.strict
 
     def for_call(self, call: Call, reference_only: str | None) -> "Ranking":
         return self

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
+from .. import _cache
 from .._ops.arguments import items, map_items, tensors
 from .._ops.bodies import served_by
-from .._ops.op import Op
-from .._plugins.records import PARTS, SCOPE
+from .._ops.op import OPS, Op
+from .._plugins.records import PARTS, SCOPE, Kernel
 from .._quantized import QuantizedWeight, stored_shapes
 from .._specs import QuantizedSpec, TensorSpec, spec_of, spec_with
 from .._torch import plain_modes, span, without_function_modes
+from . import scope
 from .contenders import Choice, Contender, Ranking, Request
 from .named import backend_names
 from .policy import Policy
@@ -39,18 +41,26 @@ class Parts:
 
     def in_order(self, ranked: Ranking) -> Iterator[Contender]:
         """The contenders, with `parts` moved ahead of the first that one of its kernels outranks."""
-        own = next((each for each in ranked.contenders if each.backend == PARTS), None)
-        waiting = own is not None and not own.excluded_because and not self._request.reference_only
-        for contender in ranked.contenders:
-            if own and waiting and contender is not own and not contender.excluded_because:
-                precedence = self._outranks(contender) if ranked.best_of_parts < contender.standing else None
-                if precedence is not None:
-                    waiting = False
-                    yield own._replace(precedence=min(precedence, own.precedence))
-                    own = own._replace(registered=None)  # so that it is not listed twice
-            if contender.backend != PARTS or (own and own.registered):
-                waiting = waiting and contender.backend != PARTS
-                yield contender
+        contenders = ranked.contenders
+        place = next((n for n, each in enumerate(contenders) if each.backend == PARTS and not each.excluded_because), 0)
+        for index, fused in enumerate(contenders[: 0 if self._request.reference_only else place]):
+            asks = not fused.excluded_because and self._has_rivals(fused, ranked)
+            if asks and (precedence := self._outranks(fused)):
+                yield contenders[place]._replace(precedence=precedence)
+                yield from contenders[index:place] + contenders[place + 1 :]
+                return
+            yield fused
+        yield from contenders[0 if self._request.reference_only else place :]
+
+    def _has_rivals(self, fused: Contender, ranked: Ranking) -> bool:
+        """Whether a kernel of any op could outrank it."""
+        best, own = ranked.best_of_parts, fused.standing
+        if best[:2] != own[:2] or fused.pinned:
+            return best < own
+        frozen = {type(spec) for _, spec in items(self._request.arguments) if getattr(spec, "frozen", False)}
+        higher = [plugin for priority, plugin in ranked.backends if priority > fused.priority[0]]
+        kernels = ((op, each.kernel) for plugin in higher for op in list(OPS.values()) for each in plugin.kernels(op))
+        return any(_could_be_packed(op, kernel, frozen) for op, kernel in kernels)
 
     def _outranks(self, fused: Contender) -> tuple[int, ...] | None:
         """The precedence with which it does, if it does. A tie goes to the fused kernel."""
@@ -67,9 +77,14 @@ class Parts:
                 found += [part.precedence] * (part.standing < fused.standing)
         return min(found, default=None)
 
-    def objection(self) -> str | None:
-        """Under a tracer or a transform, sizes may be symbolic; there each op of the body answers for itself."""
-        for choice, _ in () if self._request.reference_only else self.calls[0]:
+    def objection(self, ranked: Ranking, heard: int, *, in_any_case: bool) -> str | None:
+        """Why an op of the body has no kernel, asked after so many contenders were `heard`.
+
+        If no other could serve, that op's own error will say so as well. Under a tracer, sizes may be symbolic.
+        """
+        others = [each for each in ranked.contenders[heard:] if each.backend != PARTS and not each.excluded_because]
+        matters = in_any_case or any(not each.reference or each.names & ranked.asked_for for each in others)
+        for choice, _ in self.calls[0] if (matters or self.was_asked) and not self._request.reference_only else ():
             if choice.chosen is None:
                 reasons = [f"{each.id}: {why}" for each, why in choice.verdicts if why and each.registered]
                 return (
@@ -91,6 +106,15 @@ class Parts:
             except Exception:  # it reads a value, say. If the fault is its own, the real call will show it
                 return rehearsal.calls, False
         return rehearsal.calls, rehearsal.is_whole
+
+
+def _could_be_packed(op: Op, kernel: Kernel, frozen: set[type]) -> bool:
+    """Whether a body that is given frozen weights of these kinds of spec has one for each that the kernel packs."""
+    packed = [each for each in op.parameters if each.name in (kernel.prepare or ()) and not each.nullable]
+    return all(
+        (each.kind == "tensor" and TensorSpec in frozen) or (each.takes_quantized and QuantizedSpec in frozen)
+        for each in packed
+    )
 
 
 class _PluginRaised(Exception):
@@ -130,13 +154,22 @@ class _Rehearsal:
             return spec_with(spec_of(value, int(value.storage_offset()) * value.itemsize), device=self._device)
         return value
 
+    def _choice(self, request: Request) -> Choice:
+        """From one decoding step to the next, most of a body's calls are the same."""
+        tables, key = _cache.tables, (request.op, *request.arguments.values(), *request[2:], scope.current_key())
+        choice: Choice | None = None if tables.set_aside else tables.rankings.get(key)
+        if choice is None:
+            choice = self._select(request)
+            _cache.store(tables.rankings, key, choice)
+        return choice
+
     def serve(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, own = self._request, {name: each for name, each in kwargs.items() if name not in _OPTIONS}
         arguments = op.checked(op.bind(args, own))
         named = backend_names(kwargs.get("backend"), op.name) or names_for_parts(outer.named)
         needs_grad = torch.is_grad_enabled() and any(each.requires_grad for _, each in tensors(arguments))
         try:
-            choice = self._select(Request(op, map_items(arguments, self._spec), outer.device, needs_grad, None, named))
+            choice = self._choice(Request(op, map_items(arguments, self._spec), outer.device, needs_grad, None, named))
         except Exception as error:
             raise _PluginRaised(error) from None
         self.calls.append((choice, ranking(op, outer.device, named).policy))

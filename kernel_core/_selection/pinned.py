@@ -25,7 +25,7 @@ class PinnedRanking(Ranking):
     def __init__(self, usual: Ranking, op: Op, profile: Profile, named: Sequence[str] | None) -> None:
         self.lookup = ProfileLookup(profile, op, usual.device)
         self._usual, self._named = usual, named
-        super().__init__(self._ordered(()), usual.device, usual.policy, usual.asked_for, usual.best_of_parts)
+        vars(self).update(vars(usual), contenders=self._ordered(()))
         self._by_id = {canonical(each.id): each for each in usual.contenders if each.registered}
         self._lost_backend = self._lost() if usual.strict and not named else None
         self._misspelling = None if named else self.lookup.misspelling(self._by_id.keys())

@@ -89,8 +89,8 @@ def _rank(op: Op, device: torch.device | Device, named: tuple[str, ...] | None, 
         contenders.insert(ahead.index(False) if False in ahead else len(ahead), own)
     contenders += sorted((each for each in absent if is_named(each.backend)), key=lambda each: each.backend)
     asked_for = frozenset((*(named or ()), *policy.prefer)) - {CPU}
-    highest = max((backend.priority for _, backend, _ in serving if is_named(backend.name)), default=0)
-    usual = Ranking(contenders, shared, policy, asked_for, _best_possible(named, policy, highest))
+    backends = [(backend.priority, plugin) for plugin, backend, _ in serving if is_named(backend.name)]
+    usual = Ranking(contenders, shared, policy, asked_for, backends, _best_possible(named, policy))
     if policy.profile is None:
         return usual
     from .pinned import PinnedRanking
@@ -165,15 +165,15 @@ def _parts(op: Op, device: Device, policy: Policy) -> Contender:
     return _contender(Contender(PARTS, None, device), _parts_kernel(op), policy)._replace(expected=False)
 
 
-def _best_possible(named: tuple[str, ...] | None, policy: Policy, priority: float) -> Standing:
-    """A bound on the standing of any op's kernel. A rule that shuts a backend out of one op outranks everything."""
+def _best_possible(named: tuple[str, ...] | None, policy: Policy) -> Standing:
+    """For any op's kernel, priority aside. A rule that shuts a backend out of one op outranks everything."""
     layers = layers_in_force()
     if any(op for layer in layers for op, _ in (*(layer.disable or ()), *(layer.only or ()))):
         return (-1,), False, 0
     depth = next((depth for depth, layer in enumerate(layers) if layer.registered), NOWHERE)
     by_op = any(op for layer in layers for op, _ in layer.prefer or ())
     preferred = 0 if by_op else min(policy.prefer.values(), default=NOWHERE)
-    return (0 if named else NOWHERE, depth, preferred), policy.profile is None, 0 if policy.profile else -priority
+    return (0 if named else NOWHERE, depth, preferred), policy.profile is None, 0
 
 
 @cache

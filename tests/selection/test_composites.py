@@ -137,8 +137,9 @@ def test_backend_holds_for_the_parts_but_not_for_what_their_kernels_call(add_bac
     assert way(backend="cpu_simd")["rms_norm"] == "cpu_simd"
     assert way(backend=["parts", "cpu_ref"])["rms_norm"] == "cpu_ref"
     assert way(backend="parts")["rms_norm"] == "acme"
-    with pytest.raises(kc.NoKernelError, match="no kernel can run its linear"):
+    with pytest.raises(kc.NoKernelError, match="no kernel can run linear"):
         norm_linear(*CALL, backend="acme")
+    assert "no kernel can run its linear" in kc.explain(norm_linear, *CALL, backend="acme").candidates[0].reason
 
 
 def test_a_kernels_id_means_that_kernel():
@@ -150,8 +151,10 @@ def test_a_kernels_id_means_that_kernel():
 
 def test_strict_mode_holds_the_parts_and_lets_a_lower_fused_kernel_serve(add_backend, way):
     wide = [each.double() for each in CALL]
-    with kc.use(strict=True), pytest.raises(kc.NoKernelError, match=r"its rms_norm.*strict mode forbids"):
+    with kc.use(strict=True), pytest.raises(kc.NoKernelError, match=r"(?s)rms_norm.*strict mode forbids"):
         norm_linear(*wide)
+    with kc.use(strict=True):
+        assert kc.explain(norm_linear, *wide).chosen is None
     add_backend("acme", FUSED)
     with kc.use(strict=True, kernels=[NORM]):
         assert way(*wide) == {"norm_linear": "acme"}
