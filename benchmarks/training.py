@@ -27,7 +27,7 @@ def step(model: torch.nn.Module, forward: Callable[..., Any], ids: torch.Tensor,
 def measure(layers: int, tokens: int, rounds: int, backend: str = "inductor") -> dict[str, float]:
     torch.manual_seed(0)
     settings: dict[str, Any] = dict(SMOLLM2, num_hidden_layers=layers, vocab_size=1000, use_cache=False)
-    stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))  # type: ignore[no-untyped-call]
+    stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
     ours, ids = kc.kernelize(copy.deepcopy(stock)), torch.randint(1000, (2, tokens // 2))
     compiled = partial(torch.compile, fullgraph=True, backend=backend)
     runs = {
