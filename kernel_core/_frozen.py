@@ -76,6 +76,9 @@ class FrozenWeight:
     def __reduce__(self) -> tuple[Any, ...]:
         return FrozenWeight, (self.thaw(),)
 
+    def __fx_create_arg__(self, tracer: Any) -> Any:
+        return tracer.create_arg(self.thaw())
+
     def __repr__(self) -> str:
         if isinstance(self._values, Tensor):
             return f"FrozenWeight({tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"

@@ -29,6 +29,8 @@ NEEDED = {
     "torch._C": (
         "DisableTorchFunction", "DisableTorchFunctionSubclass",
         "DispatchKey", "_AutoDispatchBelowAutograd", "_DisableAutocast", "_SetExcludeDispatchKeyGuard",
+        "_EnableTorchFunction", "_len_torch_function_stack", "_pop_torch_function_stack",
+        "_push_on_torch_function_stack",
         "_are_functorch_transforms_active",
         "_current_graph_task_id", "_dispatch_has_kernel_for_dispatch_key", "_dispatch_key_for_device",
         "_get_tracing_state", "_has_storage", "_is_any_autocast_enabled", "_is_fwd_grad_enabled",
@@ -104,6 +106,18 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """In the place of all the thread's function modes, even where those have been turned off."""
+    others = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with torch._C._EnableTorchFunction(), mode:
+            yield
+    finally:
+        for each in reversed(others):
+            torch._C._push_on_torch_function_stack(each)
+
+
 def is_tracing_gradients(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether a compiler's tracer has these tensors, and wants no derivative but the backward one."""
     return (
@@ -113,14 +127,16 @@ def is_tracing_gradients(tensors: Iterable[torch.Tensor]) -> bool:
     )
 
 
-def first_saved_tensors(ctx: Any, count: int) -> tuple[Any, ...]:
-    """Where torch can leave the others packed, a write to one of those is no error."""
-    raw = ctx._raw_saved_tensors[:count]
-    return (
-        tuple([each.unpack() for each in raw])
-        if all(hasattr(each, "unpack") for each in raw)
-        else tuple(ctx.saved_tensors[:count])
-    )
+def saved_tensors(ctx: Any, part: slice) -> tuple[Any, ...]:
+    """Where torch can leave the others packed, a write to one of those is no error. Compiled autograd cannot."""
+    raw: list[Any] = ctx._raw_saved_tensors[part] if isinstance(ctx, BackwardCFunction) else [None]
+    if all(hasattr(each, "unpack") for each in raw):
+        return tuple([each.unpack() for each in raw])
+    return tuple(ctx.saved_tensors[part])
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
 
 
 profiled: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast

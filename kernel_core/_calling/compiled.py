@@ -14,7 +14,7 @@ import torch
 
 from .. import _cache, _torch
 from .._errors import BackendError, KernelCoreError, NoKernelError
-from .._frozen import values_of
+from .._frozen import FrozenWeight, values_of
 from .._ops.arguments import Arguments, items, tensors_of
 from .._ops.op import Op
 from .._ops.parameters import Parameter
@@ -54,6 +54,7 @@ class Compiled:
         arguments = op.bind(args, named)
         for name in op.mutates:
             check_writable(op, name, arguments[name])
+        frozen = any(isinstance(value, FrozenWeight) for _, value in items(arguments))
         arrays = [value for _, value in items(arguments) if isinstance(value, (torch.Tensor, np.ndarray))]
         arguments = op.checked({p.name: _as_tensor(p, arguments[p.name]) for p in op.parameters})
         names = backend_names(backend, op.name)
@@ -87,6 +88,8 @@ class Compiled:
                 result = self._inline(arguments)
         else:
             result = self._inline(arguments)
+        if inline and frozen and op.body and op.returns:  # it may be a view of a frozen weight's private values
+            result = result.clone() if op.returns == 1 else tuple([each.clone() for each in result])
         if arrays and isinstance(arrays[0], np.ndarray) and op.returns:
             return result.numpy() if op.returns == 1 else tuple([each.numpy() for each in result])
         return result

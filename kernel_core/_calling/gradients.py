@@ -54,11 +54,17 @@ class _Kernel(torch.autograd.Function):
             if ctx.arguments.get(name) is _TENSOR and name not in (how.registered.kernel.prepare or ())
         }
         # The inputs are for the reference, should it be needed. Outputs that are views could not be written to.
-        ctx.save_for_backward(*[each if each is None else each.detach() for each in saved], *inputs)
+        ctx.unsavable = [each if each.is_inference() else None for each in inputs]
+        savable = [None if each.is_inference() else each for each in inputs]
+        ctx.save_for_backward(*[each if each is None else each.detach() for each in saved], *savable)
         return tuple([each.detach() for each in results])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _torch.uncompiled(_Kernel._backward, ctx, grads)  # compiled autograd would trace the kernel itself
+
+    @staticmethod
+    def _backward(ctx: Any, grads: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
         how, needed = ctx.how, ctx.needs_input_grad[2:]
         with _torch.without_autocast():
             if not torch.is_grad_enabled() and not _torch.interception() and all(map(_is_plain_memory, grads)):
@@ -101,7 +107,7 @@ def _by_the_kernel(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool]) 
         frozenset(name for (name, _), wanted in zip(ctx.inputs, needed, strict=True) if wanted),
     )
     assert kernel.gradient is not None
-    saved = _torch.first_saved_tensors(ctx, ctx.count)
+    saved = _torch.saved_tensors(ctx, slice(ctx.count))
     with _torch.profiled(f"kc::{how.op.name} {kernel.id} backward") if _torch.is_profiling() else nullcontext():
         found = kernel.gradient.backward(grads, saved, needs, **ctx.options)
     if not isinstance(found, Mapping):
@@ -114,6 +120,8 @@ def _by_the_kernel(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool]) 
         if wanted and not (isinstance(gradient, Tensor) and gradient.shape == shape):
             came = f"the shape {list(gradient.shape)}" if isinstance(gradient, Tensor) else kind_of(gradient)
             raise how.error(f"backward gave {came} for '{name}', expected a tensor of shape {list(shape)}")
+        if wanted and not (gradient.is_floating_point() or gradient.is_complex()):  # type: ignore[union-attr]
+            raise how.error(f"backward gave integers for '{name}', expected a floating tensor")
         gradients.append(gradient if wanted else None)
     return gradients
 
@@ -122,7 +130,8 @@ def _by_the_reference(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep the gradients apart where two inputs are one tensor, or one was computed from another.
-        inputs = [each.view_as(each) for each in ctx.saved_tensors[ctx.count :]]
+        kept = zip(_torch.saved_tensors(ctx, slice(ctx.count, None)), ctx.unsavable, strict=True)
+        inputs = [each.view_as(each) if other is None else other for each, other in kept]
         views = iter(inputs)
         arguments = map_items(ctx.arguments, lambda _, value: next(views) if value is _TENSOR else value)
         outputs = as_outputs(reference_kernel(ctx.how.op).kernel.fn(**dict(ctx.how.call) | arguments))

@@ -33,6 +33,7 @@ class _Saved:
     """A tensor that autograd saved, or where it lies within an input."""
 
     tensor: Tensor | None
+    version: int | None  # None once the tensor has been written to
     view: tuple[int, Any, Any, int] | None = None  # the input's index, then shape, strides, and offset from its start
 
 
@@ -40,7 +41,7 @@ class _Saved:
 class _Graph:
     starts: list[GradientEdge]
     ends: list[GradientEdge | None]
-    views: list[_Saved]
+    saved: list[_Saved]
 
 
 _graphs: dict[int, _Graph] = {}
@@ -53,12 +54,12 @@ def record(
     saved: list[_Saved] = []
 
     def pack(tensor: Tensor) -> _Saved:
-        saved.append(_Saved(tensor.detach()))
+        saved.append(_Saved(tensor.detach(), _torch.version_of(tensor)))
         return saved[-1]
 
     # Parameters and frozen weights are a graph's own inputs, which last.
     passing = [each for each in inputs if not isinstance(each, torch.nn.Parameter) and not is_frozen(each)]
-    token = _lent.set(frozenset(id(each.untyped_storage()) for each in passing))
+    token = _lent.set(lent := frozenset(id(each.untyped_storage()) for each in passing))
     try:
         with _torch.above_autograd(), torch.enable_grad(), saved_tensors_hooks(pack, _unpack):
             own = [
@@ -71,27 +72,31 @@ def record(
             ends = [get_gradient_edge(each) if each.requires_grad else None for each in outputs]
             outputs = [each.detach() for each in outputs]
             for leaf in leaves:  # which the graph would keep, with its memory
-                leaf.data = leaf.new_empty(0)
+                if id(leaf.untyped_storage()) in lent:
+                    leaf.data = leaf.new_empty(0)
     finally:
         _lent.reset(token)
     reused = {id(each.untyped_storage()) for each in (*passing, *outputs)}
     for each in saved:
         _detach_from(each, inputs, reused)
-    number, views = next(_numbers), [each for each in saved if each.view]
+    number, kept = next(_numbers), saved.copy()
     saved.clear()  # the graph holds `pack`
     handle = torch.tensor([number], device="cpu")
-    _graphs[number] = _Graph(starts, ends, views)
+    _graphs[number] = _Graph(starts, ends, kept)
     weakref.finalize(handle.untyped_storage(), _graphs.pop, number)
     return outputs, handle
 
 
 def _unpack(saved: _Saved) -> Tensor:
+    if saved.version is None:  # under saved-tensor hooks, torch does not look
+        raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
     assert saved.tensor is not None
     return saved.tensor
 
 
 def _detach_from(saved: _Saved, inputs: Sequence[Tensor], reused: set[int]) -> None:
     tensor = _unpack(saved)
+    saved.version = saved.version if saved.version == _torch.version_of(tensor) else None
     if tensor.layout != torch.strided or _torch.not_plain_memory(tensor) or id(tensor.untyped_storage()) not in reused:
         return
     for index, each in enumerate(inputs):
@@ -118,7 +123,8 @@ def gradients(
             "a kernel's saved tensors are gone, since a saved-tensor hook around this compiled code copied the handle "
             "that owned them. Keep saved tensors of one int64 element as they are, or do not compile this part."
         )
-    for saved in graph.views:
+    views, kept = [each for each in graph.saved if each.view], [each.tensor for each in graph.saved if not each.view]
+    for saved in views:
         index, shape, strides, offset = saved.view  # type: ignore[misc]
         saved.tensor = inputs[index].detach().as_strided(shape, strides, inputs[index].storage_offset() + offset)
     pairs = [(end, grad) for end, grad in zip(graph.ends, grads, strict=True) if end is not None and grad is not None]
@@ -131,12 +137,11 @@ def gradients(
                 else [None] * len(graph.starts)
             )
     finally:
-        for saved in graph.views:
+        for saved in views:
             saved.tensor = None
     wanted = zip(found, itertools.compress(inputs, needs), strict=True)
-    return own_memory(
-        [like.new_zeros(like.shape) if each is None else each for each, like in wanted], [*given, *inputs]
-    )
+    others = [*given, *inputs, *(each for each in kept if each is not None and each.layout == torch.strided)]
+    return own_memory([like.new_zeros(like.shape) if each is None else each for each, like in wanted], others)
 
 
 def own_memory(outputs: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:

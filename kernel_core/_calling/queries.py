@@ -80,7 +80,7 @@ def get_kernel(op: OpName, backend: Backends = None, *, device_type: str | None 
     """The op as a callable that keeps to `backend`, which is checked now. Each call still picks among its kernels."""
     found = find_op(op)
     reasons = _why_no_kernel(found, backend, device_type)
-    if reasons is not None:
+    if reasons is not None and not found.parts:  # whether its parts can run depends on the inputs
         raise NoKernelError("\n".join([f"no kernel can run {found.name}", *reasons]) + install_hint())
     options = {"backend": backend_names(backend, found.name), "device_type": device_type}
     options = {name: value for name, value in options.items() if value is not None}

@@ -35,8 +35,9 @@ def with_steps(checked: CheckedCall, registered: Registered) -> _Run:
         ).run
     elif packs:
         fn = partial(_packing, fn, packs)
-    if request.needs_grad and not (kernel.gradient or request.reference_only or kernel.backend == PARTS):
-        fn = fn if is_reference(str(kernel.backend)) else partial(on_copies_if_compiled, fn)
+    if request.needs_grad and not (kernel.gradient or request.reference_only):
+        is_ours = op.body is None and (kernel.backend == PARTS or is_reference(str(kernel.backend)))
+        fn = fn if is_ours else partial(on_copies_if_compiled, fn)
     if op.check_data and device.type == "cpu" and not request.reference_only:
         fn = partial(_checking, fn, op.check_data, request.arguments)
     if frozen := {name for name, spec in items(request.arguments) if getattr(spec, "frozen", False)}:

@@ -12,6 +12,7 @@ from .plan import Plan
 
 traces: ContextVar[tuple[Any, ...]] = ContextVar("kernel_core.traces", default=())  # the open `Trace`s
 everywhere: list[Any] = []  # those that count every thread's calls
+hidden: ContextVar[bool] = ContextVar("kernel_core.hidden", default=False)  # from those too
 _inner: ContextVar[list[float] | None] = ContextVar("kernel_core.inner_seconds", default=None)
 
 
@@ -20,7 +21,7 @@ def is_watched() -> bool:
 
 
 def run_watched(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    watching = [each for each in dict.fromkeys((*traces.get(), *everywhere)) if each._open]
+    watching = [each for each in dict.fromkeys((*traces.get(), *(() if hidden.get() else everywhere))) if each._open]
     for each in watching:
         each._before(plan, args, kwargs)
     with profiled(f"kc::{plan.op.name} {plan.kernel.id}") if is_profiling() else nullcontext():

@@ -14,10 +14,10 @@ from .. import _cache
 from .._ops.arguments import items, map_items, tensors
 from .._ops.bodies import served_by
 from .._ops.op import OPS, Op
-from .._plugins.records import PARTS, SCOPE, Kernel
+from .._plugins.records import PARTS, REFERENCE, SCOPE, Kernel
 from .._quantized import QuantizedWeight, stored_shapes
 from .._specs import QuantizedSpec, TensorSpec, spec_of, spec_with
-from .._torch import plain_modes, span, without_function_modes
+from .._torch import only_function_mode, plain_modes, span, without_function_modes
 from . import scope
 from .contenders import Choice, Contender, Ranking, Request
 from .named import backend_names
@@ -25,6 +25,9 @@ from .policy import Policy
 from .ranking import ranking, reference_kernel
 
 _FIRST = (-1,)  # a precedence ahead of all others
+_PLACES = [
+    getattr(torch.Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta")
+]
 
 
 def names_for_parts(named: tuple[str, ...] | None) -> tuple[str, ...] | None:
@@ -47,10 +50,19 @@ class Parts:
             asks = not fused.excluded_because and self._has_rivals(fused, ranked)
             if asks and (precedence := self._outranks(fused)):
                 yield contenders[place]._replace(precedence=precedence)
-                yield from contenders[index:place] + contenders[place + 1 :]
+                yield from map(self._unless_it_bypasses, contenders[index:place] + contenders[place + 1 :])
                 return
             yield fused
         yield from contenders[0 if self._request.reference_only else place :]
+
+    def _unless_it_bypasses(self, fused: Contender) -> Contender:
+        """Should the parts decline, a fused kernel may serve over a higher backend, but not over the user's word."""
+        for choice, policy in () if fused.excluded_because else self.calls[0]:
+            scoped = choice.chosen is not None and choice.chosen.depth < fused.depth
+            if scoped or (fused.backend != SCOPE and policy.shuts_out(fused.names)):
+                reason = f"would bypass the {'scoped kernel' if scoped else 'settings'} for {choice.call.op}"
+                return fused._replace(excluded_because=reason, expected=False)
+        return fused
 
     def _has_rivals(self, fused: Contender, ranked: Ranking) -> bool:
         """Whether a kernel of any op could outrank it."""
@@ -100,7 +112,7 @@ class Parts:
         assert request.op.parts is not None
         with plain_modes(gradients=request.needs_grad), without_function_modes():
             try:
-                served_by(rehearsal.serve, request.op.parts, **map_items(request.arguments, rehearsal.stand_in))
+                rehearsal.run(request.op.parts, map_items(request.arguments, rehearsal.stand_in))
             except _PluginRaised as raised:
                 raise raised.args[0] from None
             except Exception:  # it reads a value, say. If the fault is its own, the real call will show it
@@ -121,7 +133,7 @@ class _PluginRaised(Exception):
     """From a hook, and so no fault of the body's."""
 
 
-class _Rehearsal:
+class _Rehearsal(torch.overrides.TorchFunctionMode):
     def __init__(self, request: Request, select: Callable[[Request], Choice]) -> None:
         self._request, self._select = request, select
         self._given: dict[int, tuple[object, TensorSpec | QuantizedSpec]] = {}  # by the id of each stand-in
@@ -129,6 +141,14 @@ class _Rehearsal:
         self.is_whole = True
         specs = [each for _, each in items(request.arguments) if isinstance(each, (TensorSpec, QuantizedSpec))]
         self._device = specs[0].device if specs else torch.device(request.device.type)
+
+    def run(self, body: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        with only_function_mode(self):
+            return served_by(self.serve, body, **arguments)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_whole &= func not in _PLACES  # it may do something else on the real device
+        return func(*args, **kwargs or {})
 
     def stand_in(self, name: str, spec: Any) -> Any:
         made: Any
@@ -164,6 +184,10 @@ class _Rehearsal:
         return choice
 
     def serve(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with without_function_modes():
+            return self._serve(op, args, kwargs)
+
+    def _serve(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, own = self._request, {name: each for name, each in kwargs.items() if name not in _OPTIONS}
         arguments = op.checked(op.bind(args, own))
         named = backend_names(kwargs.get("backend"), op.name) or names_for_parts(outer.named)
@@ -176,8 +200,10 @@ class _Rehearsal:
         if choice.chosen and choice.chosen.backend == PARTS:
             self.calls += choice.parts.calls[0]
             self.is_whole &= choice.parts.calls[1]
+        if op.body and not op.parts and choice.chosen and choice.chosen.backend == REFERENCE:  # it may call ops too
+            return self.run(op.body, arguments)
         if op.outputs is None:
-            return reference_kernel(op).kernel.fn(**arguments)
+            return served_by("references", reference_kernel(op).kernel.fn, **arguments)
         results = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in op.outputs(arguments)]
         results = [
             each.requires_grad_().clone() if needs_grad and each.is_floating_point() else each for each in results

@@ -114,6 +114,13 @@ def test_it_outlives_its_scope_and_recomputes_in_a_checkpoint(reentrant):
     assert_close(x.grad, 4 * weight.sum(0).expand(3, 4))
 
 
+def test_an_input_from_inference_mode_need_not_be_saved():
+    with torch.inference_mode():
+        bias = torch.ones(5, dtype=torch.float64)
+    with linear():
+        assert torch.autograd.gradgradcheck(lambda x, weight: kc.ops.linear(x, weight, bias), inputs()[:2])
+
+
 def test_the_backward_pass_frees_what_was_saved():
     x, weight, _ = inputs()
     hidden = x * 2
@@ -132,6 +139,7 @@ def test_an_unavailable_backward_is_a_fallback():
 
     with linear(backward=refuse):
         assert torch.autograd.gradcheck(kc.ops.linear, inputs())
+        assert torch.autograd.gradcheck(lambda *given: checkpoint(kc.ops.linear, *given, use_reentrant=False), inputs())
     with linear(backward=refuse, strict=True):
         loss = kc.ops.linear(*inputs()).sum()
     with pytest.raises(kc.NoKernelError, match="it does not compile"):
@@ -146,6 +154,7 @@ def test_an_unavailable_backward_is_a_fallback():
         (dict(backward=lambda grads, saved, needs: saved), "backward returned a tuple"),
         (dict(backward=lambda grads, saved, needs: {"x": saved[0]}), "gave None for 'weight'"),
         (dict(backward=lambda grads, saved, needs: {"x": saved[0][None]}), r"the shape \[1, 3, 4\] for 'x'"),
+        (dict(backward=lambda grads, saved, needs: {"x": saved[0].long()}), "gave integers for 'x'"),
         (dict(backward=lambda grads: {}), "must begin with the parameters grads, saved and needs"),
         (dict(backward=lambda grads, saved, needs, x: {}), "takes the tensor 'x'"),
         (dict(backward=lambda grads, saved, needs, eps: {}), "unknown parameter 'eps'"),

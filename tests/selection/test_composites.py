@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 import torch
@@ -156,8 +157,11 @@ def test_strict_mode_holds_the_parts_and_lets_a_lower_fused_kernel_serve(add_bac
     with kc.use(strict=True):
         assert kc.explain(norm_linear, *wide).chosen is None
     add_backend("acme", FUSED)
-    with kc.use(strict=True, kernels=[NORM]):
+    add_backend("better", NORM, priority=60)
+    with kc.use(strict=True):
         assert way(*wide) == {"norm_linear": "acme"}
+        with kc.use(kernels=[NORM]), pytest.raises(kc.NoKernelError, match="would bypass the scoped kernel"):
+            norm_linear(*wide)
 
 
 def test_the_oracle_uses_the_references():
@@ -227,3 +231,38 @@ def test_the_blocks_are_composites(op):
         assert_matches(op, getattr(kc.ops, op)(**given, backend="parts"), **given)
         with kc.use(kernels=[kc.Kernel("rms_norm", norm)]):
             assert kc.explain(op, **given).chosen.id == "parts", name
+
+
+def test_a_part_is_found_behind_a_test_of_the_device_and_within_a_plain_op(add_backend, way):
+    @kc.define_op("fusing::plain_norm")
+    def plain_norm(x: Tensor) -> Tensor:
+        return kc.ops.rms_norm(x)
+
+    @kc.define_op("fusing::indirect", composite=True)
+    def indirect(x: Tensor) -> Tensor:
+        return plain_norm(x)
+
+    @kc.define_op("fusing::on_the_cpu", composite=True)
+    def on_the_cpu(x: Tensor) -> Tensor:
+        return kc.ops.rms_norm(x) if x.device.type == "cpu" else x.clone()
+
+    add_backend("acme", *[kc.Kernel(op, lambda x: x) for op in (indirect, on_the_cpu)])
+    with kc.use(kernels=[NORM]):
+        for op in (indirect, on_the_cpu):
+            with kc.trace() as trace, torch.device("cpu"):
+                kc.explain(op, CALL[0])
+            assert not trace.records
+            assert way(CALL[0], op=op)["rms_norm"] == "scope"
+
+
+def test_tuned_parts_keep_their_backends_and_are_not_blamed_for_a_kernel(add_backend, way, tmp_path):
+    add_backend("acme", kc.Kernel(norm_linear, lambda x, gain, weight: time.sleep(0.01) or fused(x, gain, weight)))
+    kc.tune(lambda: norm_linear(*CALL), path := tmp_path / "profile.json", progress=False)
+    with kc.use(profile=path, strict=True):
+        assert "acme" not in way().values()
+    assert "cpu_simd" in json.loads(path.read_text())["backends"]
+    add_backend("wrong", kc.Kernel("rms_norm", lambda x, weight, eps: x + 1), priority=60)
+    with pytest.warns(kc.ProfileWarning), kc.trace(threads=True) as trace:
+        kc.tune(lambda: norm_linear(*CALL), path, progress=False)
+    assert list(json.loads(path.read_text())["rejected"]) == ["rms_norm"]
+    assert {each.calls for each in trace.records} == {1}

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import Tensor
+from torch._functorch import config as aot_config
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -169,6 +170,50 @@ def test_frozen_weights_keep_their_packs(add_backend):
         assert_close(fast(x.detach(), weight), expected(x.detach()))
         assert_close(gradients(lambda x, weight=weight: fast(x, weight), x), gradients(expected, x))
     assert len(packs) == 2
+
+
+def test_a_write_to_a_saved_tensor_raises_as_in_eager_code():
+    @kc.define_op("training::careless")
+    def careless(x: Tensor) -> Tensor:
+        return x.sigmoid().mul_(x)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradients(compiled(careless), torch.rand(4, requires_grad=True))
+
+
+def test_a_body_or_a_kernel_may_keep_tensors_on_ctx():
+    @kc.define_op("training::stashing", composite=True)
+    def stashing(x: Tensor) -> Tensor:
+        return Stashing.apply(x)
+
+    def step(x, op):
+        return op((op(x * 0.5 + 1.5) + 1).sin() + 2).cos() + op(x).sin()
+
+    x = torch.nn.Parameter(torch.rand(6, 5, dtype=torch.float64) + 1)
+    assert_close(
+        gradients(compiled(lambda x: step(x, stashing), "inductor"), x), gradients(lambda x: step(x, lambda x: x**3), x)
+    )
+
+
+@aot_config.patch(donated_buffer=False)
+def test_a_backward_may_return_what_was_saved():
+    gradient = kc.Gradient(lambda x: (x**3, (3 * x**2,)), lambda grads, saved, needs: {"x": saved[0]})
+    x = torch.rand(4, requires_grad=True)
+    with kc.use(kernels=[kc.Kernel("softmax", lambda x: x, gradient=gradient)]):
+        loss = compiled(lambda x: kc.ops.softmax(x * 2).sum(), "inductor")(x)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(loss, x, retain_graph=True), (24 * x**2,))
+
+
+def test_an_inlined_body_hands_out_no_view_of_a_frozen_weight(monkeypatch):
+    @kc.define_op("training::rows")
+    def rows(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return x * 2, weight[:2]
+
+    monkeypatch.setattr(_cache.training, "is_steered", False)
+    weight = kc.freeze(torch.ones(4, 4))
+    compiled(rows)(torch.ones(2, requires_grad=True), weight)[1].zero_()
+    assert weight.thaw().all()
 
 
 def test_an_outside_plugin_packs_fuses_and_trains(add_distribution, run_python):

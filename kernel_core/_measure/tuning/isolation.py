@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from ..._calling.watching import traces
+from ..._calling.watching import hidden, traces
 from ..._selection import scope
 from ..._torch import plain_modes
 from .workload import Calls
@@ -43,6 +43,7 @@ def as_recorded(entry: Calls) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(scope.current.reset, scope.current.set(entry.scope))
         stack.callback(traces.reset, traces.set(()))
+        stack.callback(hidden.reset, hidden.set(True))
         stack.enter_context(plain_modes(gradients=entry.call.needs_grad))
         stack.enter_context(random_state_kept())
         yield

@@ -11,7 +11,7 @@ from time import monotonic
 from ..._errors import ArgumentError, ProfileWarning, bad_argument, kind_of, warn_caller
 from ..._files import check_writable, checked_path
 from ..._plugins.call import shown
-from ..._plugins.records import backend_of, canonical
+from ..._plugins.records import PARTS, backend_of, canonical
 from ..._profiles.reading import rejected_at
 from ..._profiles.records import Rejected
 from ..._profiles.workload import Case
@@ -71,6 +71,7 @@ def tune(
     ]
     if results or not os.path.exists(path):
         backends = [*filter(None, untuned), *last_resort()]
+        backends += [name for entry in entries for name in entry.backends_of_parts]
         write_profile(path, recorder.workload.sections(_choices(entries, results)), rejected, backends)
     tuning = Tuning(path, tuple(results))
     say(summary(tuning))
@@ -113,9 +114,10 @@ def _held(
             skipped = _NO_TIME
         except ArgumentError as error:  # the workload has since freed or changed a tensor that was not copied
             skipped = str(error)
-        # A kernel that is wrong on one call of an op is trusted with none. The reference is the last resort.
+        # A kernel that is wrong on one call of an op is trusted with none. The reference is the last resort, and
+        # a fault of the parts is that of another op's kernel.
         for kernel, fault in contest.faults.items():
-            if kernel != reference_kernel(op).kernel.id:
+            if kernel not in (reference_kernel(op).kernel.id, PARTS):
                 rejected.setdefault(op.name, {})[canonical(kernel)] = f"on {_brief(entry)}, {fault}"
         held.append((entry, contest, skipped))
         if skipped != _NO_TIME:

@@ -13,7 +13,7 @@ from ..._frozen import FrozenWeight, owner_of
 from ..._ops.arguments import Arguments, items, map_items, tensors
 from ..._ops.op import Op
 from ..._plugins.call import Call
-from ..._plugins.records import SCOPE
+from ..._plugins.records import PARTS, SCOPE
 from ..._profiles.ranges import exact_text
 from ..._profiles.workload import Case, Workload
 from ..._quantized import QuantizedWeight
@@ -42,6 +42,7 @@ class Calls:
     call: Call
     device: torch.device
     scope: scope.Scope | None
+    backends_of_parts: set[str]  # those that a composite's body would run on
     samples: dict[str, Arguments] = field(default_factory=dict)  # by exact text; the first is the one to time
     calls: int = 0
     work: int = 0  # elements read, over all its calls
@@ -84,7 +85,8 @@ class WorkloadRecorder(Trace):
         finally:
             scope.current.reset(entered)
         kernels = tuple(each.id for each, reason in choice.verdicts if reason is None and each.backend != SCOPE)
-        return self.entries.setdefault((case, kernels), Calls(op, case, kernels, call, device, within))
+        inner = {each.chosen.backend for each, _ in choice.parts.calls[0] if each.chosen} if PARTS in kernels else set()
+        return self.entries.setdefault((case, kernels), Calls(op, case, kernels, call, device, within, inner - {SCOPE}))
 
 
 def _snapshot(op: Op, call: Call, given: Arguments) -> Arguments:
