@@ -92,11 +92,12 @@ class Sample:
         if (truth := self._truth(registered)) is None:
             return
         fitted = map_tensors(truth.arguments, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
-        yield Case(self._name, fitted, truth, kernel.differentiable)
+        trains = bool(kernel.differentiable or kernel.gradient)
+        yield Case(self._name, fitted, truth, trains)
         if self._also_spread and kernel.contiguous is not True:
             apart = map_tensors(truth.arguments, lambda _, each: spread(each, last=not kernel.contiguous), packed=False)
             if not _shares_written_memory(self._op, truth.arguments):
-                yield Case(self._name + _SPREAD, apart, truth, kernel.differentiable and self._op.body is not None)
+                yield Case(self._name + _SPREAD, apart, truth, trains and self._op.body is not None)
 
     def _truth(self, registered: Registered) -> Truth | None:
         """For the sample without the arguments that the kernel leaves out, and with weights in dtypes that it takes."""
