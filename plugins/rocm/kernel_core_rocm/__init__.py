@@ -17,6 +17,7 @@ def provides_backend() -> kc.Backend:
         unavailable=_devices.why_unavailable,
         describe_device=_devices.describe,
         assume_device=_devices.assume,
+        api_version=2,
     )
 
 

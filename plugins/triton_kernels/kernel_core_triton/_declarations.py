@@ -58,19 +58,19 @@ class _Declared:
     name: str
     launcher: str  # in `_kernels`
     probe: _probes.Probe  # its parameters are the kernel's
-    differentiable: bool = False
+    trains: bool = False
     accepts: Callable[[kc.Call], str | None] = _indexable
     priority: int = 0
 
 
 _KERNELS = (
-    _Declared("rms_norm", "triton", "norms.rms_norm", _probes.rms_norm, differentiable=True),
-    _Declared("add_rms_norm", "triton", "norms.add_rms_norm", _probes.add_rms_norm, differentiable=True),
-    _Declared("layer_norm", "triton", "norms.layer_norm", _probes.layer_norm, differentiable=True),
-    _Declared("softmax", "triton", "softmax.softmax", _probes.softmax, differentiable=True),
-    _Declared("gated_activation", "triton", "gated_activation.gated_activation", _probes.gated, differentiable=True),
-    _Declared("rope", "triton", "rope.rope", _probes.rope, differentiable=True),
-    _Declared("cross_entropy", "triton", "cross_entropy.cross_entropy", _probes.cross_entropy, differentiable=True),
+    _Declared("rms_norm", "triton", "norms.rms_norm", _probes.rms_norm, trains=True),
+    _Declared("add_rms_norm", "triton", "norms.add_rms_norm", _probes.add_rms_norm, trains=True),
+    _Declared("layer_norm", "triton", "norms.layer_norm", _probes.layer_norm, trains=True),
+    _Declared("softmax", "triton", "softmax.softmax", _probes.softmax, trains=True),
+    _Declared("gated_activation", "triton", "gated_activation.gated_activation", _probes.gated, trains=True),
+    _Declared("rope", "triton", "rope.rope", _probes.rope, trains=True),
+    _Declared("cross_entropy", "triton", "cross_entropy.cross_entropy", _probes.cross_entropy, trains=True),
     _Declared("quantized_matmul", "triton", "quantized_matmul.quantized_matmul", _probes.quantized_matmul),
     _Declared(
         "quantized_linear", "decode", "quantized_linear.decode", _probes.quantized_linear, accepts=_few_rows, priority=2
@@ -87,11 +87,11 @@ def declare_kernels(op: str, target_of: Callable[[torch.device], Target], blas: 
     kernels = [
         kc.Kernel(
             op,
-            GuardedLauncher(op, each.name, each.launcher, each.probe, target_of),
+            guard := GuardedLauncher(op, each.name, each.launcher, each.probe, target_of),
             name=each.name,
             priority=each.priority,
             dtypes=_FLOATS,
-            differentiable=each.differentiable,
+            gradient=guard.gradient() if each.trains else None,
             accepts=each.accepts,
             **limits,
         )

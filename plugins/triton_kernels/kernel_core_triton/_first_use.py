@@ -1,11 +1,11 @@
-"""The function that the dispatcher calls: it imports a launcher late, and checks it before it is trusted."""
+"""The functions that the dispatcher calls: they import a launcher late, and check it before it is trusted."""
 
 import importlib
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,14 @@ class _Mismatch(kc.KernelUnavailable):
     pass
 
 
+class _Launchers(NamedTuple):
+    """The last two are None for a kernel without a backward pass."""
+
+    run: Callable[..., Any]
+    saving: Any
+    gradients: Any
+
+
 class GuardedLauncher:
     """Takes no lock: a check runs autograd, whose threads may call kernels. Racing threads only check twice."""
 
@@ -43,29 +51,44 @@ class GuardedLauncher:
         self._wrong_on: dict[str, str] = {}  # by architecture
 
     @cached_property
-    def _launcher(self) -> Callable[..., Any]:
+    def _launchers(self) -> _Launchers:
         try:
             importlib.import_module("triton")
         except (ImportError, OSError) as error:
             raise kc.KernelUnavailable(
                 f"Triton cannot be imported ({error}); install the version that your torch requires"
             ) from error
-        module, function = self._path.split(".")
-        launcher: Callable[..., Any] = getattr(importlib.import_module(f"._kernels.{module}", __package__), function)
-        return launcher
+        file, name = self._path.split(".")
+        module = vars(importlib.import_module(f"._kernels.{file}", __package__))
+        return _Launchers(module[name], module.get(f"{name}_saving"), module.get(f"{name}_gradients"))
 
     def __call__(self, **arguments: Any) -> Any:
+        return self._forward(False, **arguments)
+
+    def gradient(self) -> kc.Gradient:
+        forward: Any = partial(self._forward, True)
+        forward.__signature__ = self.__signature__
+        return kc.Gradient(forward, self._backward)
+
+    def _backward(self, grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str], **options: Any) -> Any:
+        try:
+            return self._launchers.gradients(self._target_of(grads[0].device), grads, saved, needs, **options)
+        except kc.KernelUnavailable as error:
+            report(f"The backward kernel of {self._op}", error, "The reference computes its gradients.")
+            raise
+
+    def _forward(self, training: bool, /, **arguments: Any) -> Any:
         device = arguments[self._parameters[0]].device
         target = self._target_of(device)
-        variant = self._variant(target, arguments)
+        variant = self._variant(target, arguments, training)
         if reason := self._wrong_on.get(target.arch) or self._verdicts.get(variant):
             raise kc.KernelUnavailable(reason)
         try:
             if variant not in self._verdicts and not _is_capturing(device):
                 if mode() == "on" and not target.proven:
-                    self._check(target, device, arguments)
+                    self._check(target, device, arguments, training)
                 self._record(variant, None)
-            return self._launcher(target, **arguments)
+            return (self._launchers.saving if training else self._launchers.run)(target, **arguments)
         except kc.KernelUnavailable as error:
             report(f"The kernel '{self._name}' for {self._op}", error, "The next kernel runs instead.")
             if isinstance(error, _Mismatch):
@@ -79,40 +102,41 @@ class GuardedLauncher:
             self._verdicts.clear()
         self._verdicts[variant] = reason
 
-    def _variant(self, target: Target, arguments: dict[str, Any]) -> Hashable:
+    def _variant(self, target: Target, arguments: dict[str, Any], training: bool) -> Hashable:
         """Roughly what Triton compiles anew for: dtypes, options, gradients, and the tile that the sizes choose."""
-        recording = torch.is_grad_enabled()
         kinds: list[Hashable] = [target.arch, _route(self._op, arguments[self._parameters[0]].shape, arguments)]
         for name in self._parameters:
             value = arguments[name]
             if isinstance(value, Tensor):
-                kinds += (value.dtype, recording and value.requires_grad)
+                kinds += (value.dtype, training and value.requires_grad)
             elif isinstance(value, kc.QuantizedWeight):
                 kinds += (value.bits, value.group_size)
             else:
                 kinds.append(value if name == "dim" or isinstance(value, (str, bool)) else value is None)
         return tuple(kinds)
 
-    def _check(self, target: Target, device: torch.device, arguments: dict[str, Any]) -> None:
-        launcher, draw, recording = partial(self._launcher, target), Draw(), torch.is_grad_enabled()
+    def _check(self, target: Target, device: torch.device, arguments: dict[str, Any], training: bool) -> None:
         # The hooks hide the check from a checkpoint around the user's call, which counts the tensors that are saved.
         hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(recording),
-            torch.autocast("cpu", enabled=False),
-            hooks,
-        ):
-            for call in self._probe(draw, **arguments):
-                dtypes = {each.dtype for each in call.values() if isinstance(each, Tensor)}
-                allowed = max(_ALLOWED.get(each, _ALLOWED[torch.float32]) for each in dtypes)
-                found = _results(launcher, {name: _on(device, each) for name, each in call.items()})
-                expected = _results(definition(self._op), {name: _widened(each) for name, each in call.items()})
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), hooks:
+            for call in self._probe(Draw(), **arguments):
+                tensors = {name: each for name, each in call.items() if isinstance(each, Tensor)}
+                allowed = max(_ALLOWED.get(each.dtype, _ALLOWED[torch.float32]) for each in tensors.values())
+                needs = [name for name, each in tensors.items() if training and each.requires_grad]
+                found = self._launched(target, {name: _on(device, each) for name, each in call.items()}, needs)
+                expected = _defined(self._op, {name: _widened(each) for name, each in call.items()}, needs)
                 for name, true in expected.items():
                     if not _is_close(found[name], true, allowed):
                         raise _Mismatch(
                             f"{self._op} disagreed with the reference in {name}, when first used on {target.arch}"
                         )
+
+    def _launched(self, target: Target, call: dict[str, Any], needs: list[str]) -> dict[str, Tensor]:
+        if not needs:
+            return _named(self._launchers.run(target, **call), {})
+        result, saved = self._launchers.saving(target, **call)
+        options = {name: each for name, each in call.items() if not isinstance(each, Tensor)}
+        return _named(result, self._launchers.gradients(target, _incoming(result), saved, needs, **options))
 
 
 def _route(op: str, shape: torch.Size, arguments: dict[str, Any]) -> Hashable:
@@ -155,17 +179,30 @@ def _widened(value: Any) -> Any:
     return value.detach().double().requires_grad_(value.requires_grad) if is_float else value
 
 
-def _results(function: Callable[..., Any], call: dict[str, Any]) -> dict[str, Tensor]:
-    result = function(**call)
-    outputs = result if isinstance(result, tuple) else (result,)
-    found = {f"output {index}": each for index, each in enumerate(outputs)}
-    if ends := [each for each in outputs if each.requires_grad]:
-        leaves = {name: each for name, each in call.items() if isinstance(each, Tensor) and each.requires_grad}
-        draw = Draw()
-        incoming = [draw.normal(*each.shape).bfloat16().to(each) for each in ends]  # equal in every dtype
-        gradients = torch.autograd.grad(ends, list(leaves.values()), incoming)
-        found |= {f"the gradient of {name}": each for name, each in zip(leaves, gradients, strict=True)}
-    return found
+def _defined(op: str, call: dict[str, Any], needs: list[str]) -> dict[str, Tensor]:
+    with torch.set_grad_enabled(bool(needs)):
+        result = definition(op)(**call)
+    if not needs:
+        return _named(result, {})
+    ends = [pair for pair in zip(_outputs(result), _incoming(result), strict=True) if pair[0].requires_grad]
+    gradients = torch.autograd.grad(
+        [end for end, _ in ends], [call[name] for name in needs], [grad for _, grad in ends]
+    )
+    return _named(result, dict(zip(needs, gradients, strict=True)))
+
+
+def _outputs(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _incoming(result: Any) -> tuple[Tensor, ...]:
+    draw = Draw()
+    return tuple(draw.normal(*each.shape).bfloat16().to(each) for each in _outputs(result))  # equal in every dtype
+
+
+def _named(result: Any, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    outputs = {f"output {index}": each for index, each in enumerate(_outputs(result))}
+    return outputs | {f"the gradient of {name}": each for name, each in gradients.items()}
 
 
 def _is_close(found: Tensor, true: Tensor, allowed: float) -> bool:

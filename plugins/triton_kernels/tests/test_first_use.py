@@ -24,6 +24,22 @@ def right(x, weight, eps, offset):
     return F.rms_norm(x, x.shape[-1:], None if weight is None else weight + offset, eps)
 
 
+def plant(kernel, launcher):
+    """Puts plain torch in the place of the kernel's launchers. Its backward pass runs `launcher` again."""
+    names = list(inspect.signature(kernel.fn).parameters)
+
+    def saving(_, **arguments):
+        return launcher(**arguments), [each if torch.is_tensor(each) else None for each in map(arguments.get, names)]
+
+    def gradients(_, grads, saved, needs, **options):
+        given = {name: each if each is None else each.detach() for name, each in zip(names, saved, strict=True)}
+        leaves = [given[name].requires_grad_() for name in needs]
+        with torch.enable_grad():
+            return dict(zip(needs, torch.autograd.grad(launcher(**given | options), leaves, grads), strict=True))
+
+    kernel.fn._launchers = _first_use._Launchers(lambda _, **arguments: launcher(**arguments), saving, gradients)
+
+
 @pytest.fixture
 def guarded(monkeypatch):
     """Registers the real declaration of rms_norm around `launcher`; gives the shapes that it is called with."""
@@ -35,7 +51,7 @@ def guarded(monkeypatch):
         (kernel,) = declare_kernels("rms_norm", lambda _: replace(cards.target_for("sm_90"), **target), "blas")
         shapes = []
         if launcher:
-            kernel.fn._launcher = lambda _, **arguments: shapes.append(arguments["x"].shape) or launcher(**arguments)
+            plant(kernel, lambda **arguments: shapes.append(arguments["x"].shape) or launcher(**arguments))
         plugin.kernel_for_op = kc.hookimpl(lambda op: kernel)
         kc.register(plugin)
         stack.callback(kc.unregister, plugin)
@@ -75,6 +91,13 @@ def test_a_wrong_gradient_is_found_when_one_is_first_needed(guarded):
     assert served_by(X) == ["guarded"]
     with pytest.warns(kc.PluginWarning, match="the gradient of x"):
         assert served_by(X.clone().requires_grad_()) == ["cpu_ref"]
+
+
+def test_gradients_are_checked_anew_for_another_input_that_needs_one(guarded):
+    guarded(lambda weight, **rest: right(weight=2 * weight - weight.detach(), **rest))
+    assert served_by(X.clone().requires_grad_(), X[0]) == ["guarded"]
+    with pytest.warns(kc.PluginWarning, match="the gradient of weight"):
+        assert served_by(X, X[0].clone().requires_grad_()) == ["cpu_ref"]
 
 
 def test_the_check_is_hidden_from_a_checkpoint(guarded):
@@ -124,11 +147,13 @@ def test_a_misspelt_setting_is_an_error(guarded, monkeypatch):
 def standing_in(op, launcher, name="triton"):
     """Calls the real guard of one kernel, with `launcher` inside it and the op's defaults for what is left out."""
     (kernel,) = [each for each in declare_kernels(op, lambda _: cards.target_for("sm_90"), "blas") if each.name == name]
-    kernel.fn._launcher = lambda _, **arguments: launcher(**arguments)
+    plant(kernel, launcher)
 
     def call(*args, **kwargs):
         bound = inspect.signature(definition(op)).bind(*args, **kwargs)
         bound.apply_defaults()
+        if kernel.gradient and any(getattr(each, "requires_grad", False) for each in bound.arguments.values()):
+            return kernel.gradient.forward(**bound.arguments)[0]
         return kernel.fn(**bound.arguments)
 
     return call

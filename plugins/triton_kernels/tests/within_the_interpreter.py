@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from gpu_check import cards, interpreter, models
-from kernel_core_triton import _failures
+from kernel_core_triton import _failures, declare_kernels
 from torch.utils.checkpoint import checkpoint
 
 import kernel_core as kc
@@ -106,6 +106,36 @@ def test_each_input_alone_needs_a_gradient_under_a_checkpoint(op):
             return torch.autograd.grad(summed(checkpoint(run, op, **alone, backend=backend, use_reentrant=False)), leaf)
 
         assert_like_the_reference(gradient)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_learnt_rope_tables_pass_the_check_on_first_use_and_need_no_fallback(interleaved, monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, "1")
+    x, *tables = torch.randn(2, 3, 5, 11), *torch.randn(2, 5, 4, requires_grad=True)
+    for cos, sin in (tables, (tables[0].detach(), tables[1])):
+        rope = partial(run, "rope", x, cos, sin, interleaved=interleaved)
+        leaves = [each for each in (cos, sin) if each.requires_grad]
+        with kc.use(strict=True):
+            found = torch.autograd.grad(summed(rope()), leaves)
+        torch.testing.assert_close(found, torch.autograd.grad(summed(rope(backend="cpu_ref")), leaves))
+
+
+def test_compiled_training_runs_the_kernels_of_both_passes_and_their_check(monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, "1")
+    x, weight = (torch.randn(*shape, requires_grad=True) for shape in ((3, 300), (300,)))
+
+    def loss(backend):
+        out, total = kc.ops.add_rms_norm(x, x.sin(), weight, backend=backend)
+        return kc.ops.cross_entropy(
+            kc.ops.gated_activation(out, total, backend=backend), torch.arange(3), backend=backend
+        )
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    with torch.profiler.profile() as profile:
+        found = torch.autograd.grad(compiled(GPU), (x, weight))
+    torch.testing.assert_close(found, torch.autograd.grad(loss("cpu_ref"), (x, weight)))
+    ran = {each.name for each in profile.events()}
+    assert {f"kc::{op} {GPU}/triton backward" for op in ("add_rms_norm", "gated_activation", "cross_entropy")} <= ran
 
 
 def test_only_the_sum_of_add_rms_norm_is_used():
@@ -224,12 +254,12 @@ def test_more_row_tiles_than_a_band_and_more_rows_than_programs():
     assert_right(
         "quantized_matmul", torch.randn(9 * 128 + 1, 8).half(), torch.randint(-9, 9, (8, 70), dtype=torch.int8)
     )
-    from kernel_core_triton._kernels.norms import layer_norm
-
-    small = replace(cards.target_for(GPU), processors=1)
+    (small,) = declare_kernels("layer_norm", lambda _: replace(cards.target_for(GPU), processors=1), "blas")
     leaves = [each.requires_grad_() for each in (torch.randn(21, 2000), torch.randn(2000), torch.randn(2000))]
-    functions = {GPU: partial(layer_norm, small), "cpu_ref": partial(run, "layer_norm", backend="cpu_ref")}
-    assert_like_the_reference(lambda name: torch.autograd.grad(summed(functions[name](*leaves, 1e-5)), leaves))
+    with kc.use(kernels=[small]):
+        found = torch.autograd.grad(summed(run("layer_norm", *leaves, backend="scope")), leaves)
+    expected = torch.autograd.grad(summed(run("layer_norm", *leaves, backend="cpu_ref")), leaves)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_codes_at_an_odd_address():

@@ -1,5 +1,7 @@
 """One file for each op: its Triton kernels, and the launchers that call them. Only these files import Triton.
 
+A launcher `f` with a backward pass has two more beside it, which make its `kc.Gradient`: `f_saving` and `f_gradients`.
+
 Rules that every kernel keeps, since no interpreter shows their breach:
 
 - An index is widened to 64 bits before it meets a stride.
@@ -8,3 +10,10 @@ Rules that every kernel keeps, since no interpreter shows their breach:
 - No program reads what another writes in the same launch, and none uses atomics, so results are repeatable.
 - The hardware's `max` drops NaN. A NaN must reach the result through a sum.
 """
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+Saved = tuple[Any, ...]  # tensors, and None in the place of those that a call lacks
+Needs = Collection[str]
+Gradients = Mapping[str, Any]

@@ -9,11 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._autograd import Gradients, by_definition, by_kernels, records
 from .._launch import launch
 from .._layout import elementwise_tile, new_like, reducing_tile
-from .._reference import definition
 from .._target import Target
+from . import Gradients, Needs, Saved
 from .rows import load, own_tile, tile_rows
 from .softmax import peak_and_sum
 
@@ -93,8 +92,21 @@ def _forward(
     return out, statistics, count
 
 
-def _backward(gpu: Target, saved: tuple[Any, ...], ignore_index: int, grad: Tensor) -> Gradients:
-    logits, labels, statistics, count = saved
+def cross_entropy(gpu: Target, logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    return _forward(gpu, logits, target, ignore_index, reduction, keep=False)[0]
+
+
+def cross_entropy_saving(
+    gpu: Target, logits: Tensor, target: Tensor, ignore_index: int, reduction: str
+) -> tuple[Tensor, Saved]:
+    out, statistics, count = _forward(gpu, logits, target, ignore_index, reduction, keep=True)
+    return out, (logits, target, statistics, count)
+
+
+def cross_entropy_gradients(
+    gpu: Target, grads: Saved, saved: Saved, needs: Needs, ignore_index: int, **_: Any
+) -> Gradients:
+    (grad,), (logits, labels, statistics, count) = grads, saved
     (rows, classes), logits_grad = logits.shape, new_like(logits)
     tile = elementwise_tile(gpu.tuning, classes)
     launch(
@@ -102,26 +114,4 @@ def _backward(gpu: Target, saved: tuple[Any, ...], ignore_index: int, grad: Tens
         logits.stride(), labels.stride(0), grad.stride(0) if grad.ndim else 0, rows, classes, ignore_index,
         **tile.options,
     )  # fmt: skip
-    return [logits_grad]
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gpu: Target, logits: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
-        out, statistics, count = _forward(gpu, logits, labels, ignore_index, reduction, keep=True)
-        ctx.save_for_backward(logits, labels, statistics, count)
-        ctx.gpu, ctx.ignore_index, ctx.reduction = gpu, ignore_index, reduction
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        found = by_kernels("cross_entropy", partial(_backward, ctx.gpu, saved, ctx.ignore_index, grad), grad)
-        defined = partial(definition("cross_entropy"), ignore_index=ctx.ignore_index, reduction=ctx.reduction)
-        return None, (found or by_definition(defined, saved[:2], grad))[0], None, None, None
-
-
-def cross_entropy(gpu: Target, logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Any:
-    if records(logits):
-        return _CrossEntropy.apply(gpu, logits, target, ignore_index, reduction)
-    return _forward(gpu, logits, target, ignore_index, reduction, keep=False)[0]
+    return dict(logits=logits_grad)

@@ -1,19 +1,16 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`gated_activation`. The backward pass computes the activation again, so only the inputs are kept."""
 
-from functools import partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._autograd import Gradients, by_definition, by_kernels, records
 from .._launch import launch
 from .._layout import as_rows, elementwise_tile, new_like
-from .._reference import definition
 from .._target import Target
+from . import Gradients, Needs, Saved
 from .rows import load, own_tile, row_offsets
 
 
@@ -70,32 +67,19 @@ def _elementwise(kernel: Any, target: Target, activation: str, inputs: list[Tens
     )
 
 
-def _forward(target: Target, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def gated_activation(target: Target, gate: Tensor, up: Tensor, activation: str) -> Tensor:
     out = new_like(gate)
     _elementwise(gated_forward, target, activation, [gate, up], [out])
     return out
 
 
-def _backward(target: Target, gate: Tensor, up: Tensor, activation: str, grad: Tensor) -> Gradients:
-    grads = [new_like(gate), new_like(up)]
-    _elementwise(gated_backward, target, activation, [gate, up, grad], grads)
-    return grads
+def gated_activation_saving(target: Target, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Saved]:
+    return gated_activation(target, gate, up, activation), (gate, up)
 
 
-class _GatedActivation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, target: Target, gate: Tensor, up: Tensor, activation: str) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.target, ctx.activation = target, activation
-        return _forward(target, gate, up, activation)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = ctx.saved_tensors
-        found = by_kernels("gated_activation", partial(_backward, ctx.target, gate, up, ctx.activation, grad), grad)
-        defined = partial(definition("gated_activation"), activation=ctx.activation)
-        return None, *(found or by_definition(defined, (gate, up), grad)), None
-
-
-def gated_activation(target: Target, gate: Tensor, up: Tensor, activation: str) -> Any:
-    return (_GatedActivation.apply if records(gate, up) else _forward)(target, gate, up, activation)
+def gated_activation_gradients(
+    target: Target, grads: Saved, saved: Saved, needs: Needs, activation: str, **_: Any
+) -> Gradients:
+    gate_grad, up_grad = map(new_like, saved)
+    _elementwise(gated_backward, target, activation, [*saved, *grads], [gate_grad, up_grad])
+    return dict(gate=gate_grad, up=up_grad)

@@ -1,7 +1,6 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`rms_norm`, `add_rms_norm` and `layer_norm`: one kernel, with or without a residual and a mean."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._autograd import Gradients, by_definition, by_kernels, records
 from .._launch import ceil_div, launch
 from .._layout import as_rows, new_like, reducing_tile, step_of
-from .._reference import definition
 from .._target import Target
+from . import Gradients, Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
 # Warps of the backward kernel that one processor holds. More programs than fit would only add partial sums.
@@ -181,77 +179,67 @@ def _forward(
     return out, total, means, rstds
 
 
-def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, extra: Tensor | None) -> Gradients:
+def rms_norm_gradients(
+    target: Target, grads: Saved, saved: Saved, needs: Needs, offset: float = 0.0, **_: Any
+) -> Gradients:
+    """For all three norms. `extra` is the gradient of the sum with the residual."""
     x, weight, bias, means, rstds = saved
-    target, width = ctx.target, x.shape[-1]
+    grad, extra, width = grads[0], grads[1] if len(grads) > 1 else None, x.shape[-1]
     rows, tile = len(rstds), reducing_tile(target.tuning, width)
     sizes, x_strides, grad_strides, extra_strides = as_rows(x, grad, extra)
     row_sums = x.new_empty((rows, 2), dtype=torch.float32) if tile.wide else None
     if tile.wide:
         launch(
             norm_row_sums, target, tile.programs(rows), x, grad, weight, means, rstds, row_sums, sizes, x_strides,
-            grad_strides, step_of(weight), rows, width, ctx.offset, **tile.options,
+            grad_strides, step_of(weight), rows, width, offset, **tile.options,
         )  # fmt: skip
 
-    wanted, shares, blocks = ctx.needs_input_grad[3:5], tile.programs(rows), ceil_div(width, tile.block)
+    wanted, shares, blocks = ("weight" in needs, "bias" in needs), tile.programs(rows), ceil_div(width, tile.block)
     if any(wanted):
         shares = min(shares, ceil_div(target.processors * _RESIDENT_WARPS, tile.warps * blocks))
     x_grad = new_like(x)
     partials = [x.new_empty((shares, width), dtype=torch.float32) if each else None for each in wanted]
     launch(
         norm_backward, target, shares * blocks, x, grad, extra, weight, means, rstds, row_sums, x_grad, *partials,
-        sizes, x_strides, grad_strides, extra_strides, step_of(weight), rows, width, ctx.offset, shares, **tile.options,
+        sizes, x_strides, grad_strides, extra_strides, step_of(weight), rows, width, offset, shares, **tile.options,
         **target.tuning.planning_for(_RESIDENT_WARPS),
     )  # fmt: skip
     pairs = zip(partials, (weight, bias), strict=True)
-    return [x_grad, *(None if sums is None else sums.sum(0).to(like.dtype) for sums, like in pairs)]
+    weight_grad, bias_grad = (None if sums is None else sums.sum(0).to(like.dtype) for sums, like in pairs)
+    return dict(x=x_grad, residual=x_grad, weight=weight_grad, bias=bias_grad)
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, target: Target, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        eps: float, offset: float, centred: bool,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        out, total, means, rstds = _forward(target, x, residual, weight, bias, eps, offset, centred, keep=True)
-        ctx.save_for_backward(x if total is None else total, weight, bias, means, rstds)
-        ctx.target, ctx.eps, ctx.offset, ctx.op = target, eps, offset, "layer_norm" if centred else "rms_norm"
-        ctx.set_materialize_grads(False)
-        if total is not None and not any(ctx.needs_input_grad[1:3]):
-            ctx.mark_non_differentiable(total)
-        return out, total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, extra: Tensor | None) -> tuple[Tensor | None, ...]:
-        found: Gradients | None = [extra, None, None]
-        if grad is not None:
-            saved = ctx.saved_tensors
-            found = by_kernels(ctx.op, partial(_backward, ctx, saved, grad, extra), grad, extra)
-            if found is None:
-                x_grad, *others = by_definition(partial(_defined, ctx), saved[:3], grad)
-                found = [x_grad if extra is None or x_grad is None else x_grad + extra, *others]
-        assert found is not None
-        x_grad, weight_grad, bias_grad = found
-        return None, x_grad, x_grad if ctx.needs_input_grad[2] else None, weight_grad, bias_grad, None, None, None
+add_rms_norm_gradients = layer_norm_gradients = rms_norm_gradients
 
 
-def _defined(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
-    return definition(ctx.op)(
-        x, weight, eps=ctx.eps, **({"bias": bias} if ctx.op == "layer_norm" else {"offset": ctx.offset})
-    )
+def rms_norm(target: Target, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    return _forward(target, x, None, weight, None, eps, offset, False, keep=False)[0]
 
 
-def _norm(target: Target, *arguments: Any) -> Any:
-    return _Norm.apply(target, *arguments) if records(*arguments[:4]) else _forward(target, *arguments, keep=False)[:2]
-
-
-def rms_norm(target: Target, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Any:
-    return _norm(target, x, None, weight, None, eps, offset, False)[0]
+def rms_norm_saving(
+    target: Target, x: Tensor, weight: Tensor | None, eps: float, offset: float
+) -> tuple[Tensor, Saved]:
+    out, _, _, rstds = _forward(target, x, None, weight, None, eps, offset, False, keep=True)
+    return out, (x, weight, None, None, rstds)
 
 
 def add_rms_norm(target: Target, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float) -> Any:
-    return _norm(target, x, residual, weight, None, eps, offset, False)
+    return _forward(target, x, residual, weight, None, eps, offset, False, keep=False)[:2]
 
 
-def layer_norm(target: Target, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-    return _norm(target, x, None, weight, bias, eps, 0.0, True)[0]
+def add_rms_norm_saving(
+    target: Target, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float
+) -> tuple[Any, Saved]:
+    out, total, _, rstds = _forward(target, x, residual, weight, None, eps, offset, False, keep=True)
+    return (out, total), (total, weight, None, None, rstds)
+
+
+def layer_norm(target: Target, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return _forward(target, x, None, weight, bias, eps, 0.0, True, keep=False)[0]
+
+
+def layer_norm_saving(
+    target: Target, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Saved]:
+    out, _, means, rstds = _forward(target, x, None, weight, bias, eps, 0.0, True, keep=True)
+    return out, (x, weight, bias, means, rstds)

@@ -1,19 +1,16 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`rope`. Its backward pass is the same kernel, turning the other way."""
 
-from functools import partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._autograd import by_definition, by_kernels, records
 from .._launch import launch
 from .._layout import as_rows, elementwise_tile, new_like
-from .._reference import definition
 from .._target import Target
+from . import Gradients, Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
 
@@ -48,7 +45,7 @@ def rotate(
         tl.store(out + start + column, load(x, x_strides[-1], start + column, passing), passing)
 
 
-def _rotated(target: Target, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: float = 1.0) -> Tensor:
+def rope(target: Target, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: float = 1.0) -> Tensor:
     out, width, pairs = new_like(x), x.shape[-1], cos.shape[-1]
     rows, tile = x.numel() // max(width, 1), elementwise_tile(target.tuning, pairs)
     shape = (*x.shape[:-1], pairs)
@@ -60,23 +57,21 @@ def _rotated(target: Target, x: Tensor, cos: Tensor, sin: Tensor, interleaved: b
     return out
 
 
-class _Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, target: Target, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:4]) else None, cos, sin)
-        ctx.target, ctx.interleaved = target, interleaved
-        return _rotated(target, x, cos, sin, interleaved)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, cos, sin = ctx.saved_tensors
-        defined = partial(definition("rope"), interleaved=ctx.interleaved)
-        found = by_kernels("rope", lambda: [_rotated(ctx.target, grad, cos, sin, ctx.interleaved, -1.0)], grad)
-        (x_grad,) = found or [defined(grad, cos, -sin)]
-        # Few models learn their tables, and those gradients are sums over whatever the tables broadcast across.
-        tables = (None, None) if x is None else by_definition(partial(defined, x), (cos, sin), grad)
-        return None, x_grad, *tables, None
+def rope_saving(target: Target, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor, Saved]:
+    return rope(target, x, cos, sin, interleaved), (x if cos.requires_grad or sin.requires_grad else None, cos, sin)
 
 
-def rope(target: Target, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Any:
-    return (_Rope.apply if records(x, cos, sin) else _rotated)(target, x, cos, sin, interleaved)
+def rope_gradients(target: Target, grads: Saved, saved: Saved, needs: Needs, interleaved: bool, **_: Any) -> Gradients:
+    (grad,), (x, cos, sin) = grads, saved
+    found = dict(x=rope(target, grad, cos, sin, interleaved, -1.0)) if "x" in needs else {}
+    if "cos" in needs or "sin" in needs:  # few models learn their tables, so torch does these sums
+        (a, b), (a_grad, b_grad) = (_halves(each, cos.shape[-1], interleaved) for each in (x, grad))
+        found["cos"] = (a_grad * a + b_grad * b).sum_to_size(cos.shape).to(cos.dtype)
+        found["sin"] = (b_grad * a - a_grad * b).sum_to_size(sin.shape).to(sin.dtype)
+    return found
+
+
+def _halves(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """The first and the second feature of each pair."""
+    turned = x[..., : 2 * pairs].float()
+    return (turned[..., ::2], turned[..., 1::2]) if interleaved else (turned[..., :pairs], turned[..., pairs:])

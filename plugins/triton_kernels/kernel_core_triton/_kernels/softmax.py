@@ -1,18 +1,16 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`softmax` along any dimension, and the running sum of exponentials that `cross_entropy` shares."""
 
-from functools import partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._autograd import Gradients, by_kernels, records
 from .._launch import launch
 from .._layout import as_rows, new_like, reducing_tile
 from .._target import Target
+from . import Gradients, Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
 _ABREAST = (
@@ -109,26 +107,14 @@ def _along(kernel: Any, target: Target, dim: int, *inputs: Tensor) -> Tensor:
     return result
 
 
-def _backward(target: Target, dim: int, out: Tensor, grad: Tensor) -> Gradients:
-    return [_along(softmax_backward, target, dim, out, grad)]
+def softmax(target: Target, x: Tensor, dim: int) -> Tensor:
+    return _along(softmax_forward, target, dim, x)
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, target: Target, x: Tensor, dim: int) -> Tensor:
-        out = _along(softmax_forward, target, dim, x)
-        ctx.save_for_backward(out)
-        ctx.target, ctx.dim = target, dim
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (out,) = ctx.saved_tensors
-        if found := by_kernels("softmax", partial(_backward, ctx.target, ctx.dim, out, grad), grad):
-            return None, found[0], None
-        shares = out.float()
-        return None, (shares * (grad - (shares * grad).sum(ctx.dim, keepdim=True))).to(out.dtype), None
+def softmax_saving(target: Target, x: Tensor, dim: int) -> tuple[Tensor, Saved]:
+    out = softmax(target, x, dim)
+    return out, (out,)
 
 
-def softmax(target: Target, x: Tensor, dim: int) -> Any:
-    return _Softmax.apply(target, x, dim) if records(x) else _along(softmax_forward, target, dim, x)
+def softmax_gradients(target: Target, grads: Saved, saved: Saved, needs: Needs, dim: int, **_: Any) -> Gradients:
+    return dict(x=_along(softmax_backward, target, dim, *saved, *grads))
