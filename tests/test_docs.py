@@ -11,6 +11,7 @@ PAGES = [
     "docs/calling.md",
     "docs/conformance.md",
     "docs/gpu.md",
+    "docs/liger.md",
     "docs/models.md",
     "docs/ops.md",
     "docs/profiles.md",

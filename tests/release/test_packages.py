@@ -13,7 +13,8 @@ from tests.clean_environment import clean_environment  # noqa: F401
 # ruff: noqa: F811
 pytestmark = [pytest.mark.release, pytest.mark.xdist_group("release")]
 
-DISTRIBUTIONS = ["kernel_core", *(f"kernel_core_{each}" for each in ("cpu_ref", "cpu_simd", "cuda", "rocm", "triton"))]
+BACKENDS = ("cpu_ref", "cpu_simd", "cuda", "liger", "rocm")
+DISTRIBUTIONS = ["kernel_core", *(f"kernel_core_{each}" for each in (*BACKENDS, "triton"))]
 
 MAIN_JOB = """
 import json, sys, torch
@@ -37,7 +38,7 @@ print(json.dumps({
 """
 
 
-def assert_main_job_runs_natively(environment, installed=("cpu_ref", "cpu_simd", "cuda", "rocm")):
+def assert_main_job_runs_natively(environment, installed=BACKENDS):
     seen = json.loads(environment.python(MAIN_JOB))
     assert seen == {"installed": list(installed), "ran": ["cpu_simd"], "native key": True}
 
@@ -93,7 +94,7 @@ def test_by_the_readmes_lines(clean_environment, repository):
     clean_environment.shell(f"git clone {repository} clone")
     for line in lines:
         clean_environment.shell(f"python -m {line}", cwd=clean_environment.folder / "clone")
-    assert_main_job_runs_natively(clean_environment)
+    assert_main_job_runs_natively(clean_environment, ["cpu_ref", "cpu_simd", "cuda", "rocm"])
 
 
 def test_the_core_and_the_reference_need_no_compiler(clean_environment, dist):

@@ -12,7 +12,8 @@ import torch
 from . import replay
 
 
-def start() -> None:
+def start(*, bfloat16_arithmetic: bool = False) -> None:
+    """Our kernels widen bfloat16 before they compute, and it is an error not to. Other libraries' need not."""
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError("Triton is imported already, and can no longer be told to interpret")
     os.environ["TRITON_INTERPRET"] = "1"
@@ -22,11 +23,11 @@ def start() -> None:
         interpreter.like_a_gpu = True
         np.seterr(all="ignore")
         replay.install(interpreter)
-        _mend_arithmetic(interpreter)
+        _mend_arithmetic(interpreter, bfloat16_arithmetic)
         _replace_the_launch(interpreter)
 
 
-def _mend_arithmetic(interpreter: Any) -> None:
+def _mend_arithmetic(interpreter: Any, bfloat16_arithmetic: bool) -> None:
     import triton.language as tl
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
@@ -44,7 +45,9 @@ def _mend_arithmetic(interpreter: Any) -> None:
 
     def binary_op(self: Any, left: Any, right: Any, op: Any) -> Any:
         if left.dtype == tl.bfloat16:
-            raise TypeError("arithmetic in bfloat16; kernels must widen to float32 first")
+            if not bfloat16_arithmetic:
+                raise TypeError("arithmetic in bfloat16; kernels must widen to float32 first")
+            return cast_impl(self, handle(op(widened(left), widened(right)), tl.float32), tl.bfloat16)
         result = binary(self, left, right, op)
         may_overflow = result.data.dtype == np.int32 and op in (np.add, np.subtract, np.multiply)
         if may_overflow and (op(left.data, right.data, dtype=np.int64) != result.data).any():
@@ -79,6 +82,9 @@ def _replace_the_launch(interpreter: Any) -> None:
     for function in (tl.standard.cdiv.fn, lambda: None):
         function.__globals__.setdefault("tl", tl)
         interpreter._patch_lang(function)
+    # As in the compiler, a constant times a tensor is a tensor.
+    times = tl.constexpr.__mul__
+    tl.constexpr.__mul__ = lambda self, other: other * self.value if type(other) is tl.tensor else times(self, other)
     signatures: dict[Any, list[tuple[str, bool]]] = {}
 
     def run(self: Any, *args: Any, grid: tuple[int], warmup: bool, debug: bool = False, **options: Any) -> None:
