@@ -195,7 +195,7 @@ def rms_norm_gradients(
         )  # fmt: skip
 
     wanted, shares, blocks = ("weight" in needs, "bias" in needs), tile.programs(rows), ceil_div(width, tile.block)
-    if any(wanted):
+    if any(wanted) and width:
         shares = min(shares, ceil_div(target.processors * _RESIDENT_WARPS, tile.warps * blocks))
     x_grad = new_like(x)
     partials = [x.new_empty((shares, width), dtype=torch.float32) if each else None for each in wanted]
