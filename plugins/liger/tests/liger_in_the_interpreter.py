@@ -37,7 +37,6 @@ def _serving_cpu_tensors():
 @pytest.mark.parametrize("op", OPS)
 def test_conformance(op):
     (result,) = assert_conforms(LIGER, ops=op, quick="KC_ALL_CASES" not in os.environ).results
-    print(op, result.summary)
     assert result.gradients > result.cases / 3
     assert result.cases > result.declined
 
