@@ -80,7 +80,8 @@ def _limits(kernel: Kernel) -> list[str]:
         limits.append("contiguous last dimension" if kernel.contiguous == "last" else "contiguous")
     if kernel.alignment:
         limits.append(f"aligned to {kernel.alignment} bytes")
-    return limits if kernel.differentiable else [*limits, "no gradients"]
+    limits += [f"frozen {name}" for name in kernel.prepare or ()]
+    return limits if kernel.differentiable or kernel.gradient else [*limits, "no gradients"]
 
 
 def _print_matrix(described: list[dict[str, Any]], names: list[str]) -> None:
