@@ -19,7 +19,7 @@ __all__: list[str] = []
 _HOMES = {
     "_calling.methods": "_loaded",
     "_layers.moving": "convert",
-    "_layers.packed": "unpickle_weight",
+    "_layers.packed": "unpickle_frozen unpickle_weight",
     "_layers.replacement": "Method Record Replacement Replicator",
     "_layers.state_dicts": "load_hook save_hook",
     "_measure.tuning.report": "Tuning TuningResult",

@@ -1,1 +1,1 @@
-"""Layers as `kernelize` leaves them: replaced methods, quantized weights, and their state dicts."""
+"""Layers as `kernelize` leaves them: replaced methods, quantized and frozen weights, and their state dicts."""

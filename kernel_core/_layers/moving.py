@@ -1,4 +1,4 @@
-"""`.to()` and its kin, for a layer with quantized weights."""
+"""`.to()` and its kin, for a layer with quantized or frozen weights."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -1,6 +1,7 @@
-"""The parameter that a quantized layer holds under the name `weight`."""
+"""The parameter that a quantized or frozen layer holds under the name `weight`."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -8,16 +9,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import ops
+from .._frozen import FrozenWeight
 from .._quantized import QuantizedWeight
-from .._torch import refuse_sharing, span, tree_map_only, without_function_subclasses, wrapper_tensor, written_by
+from .._torch import (
+    ORDINARY_TYPES,
+    any_autocast,
+    refuse_sharing,
+    span,
+    tree_map_only,
+    without_function_subclasses,
+    wrapper_tensor,
+    written_by,
+)
 from ..stored import stored
 from .arithmetic import look_up, project
-from .callers import caller
+from .callers import called_by, caller
 from .values import Matrix, Values, warn_of_floats
 
 aten = torch.ops.aten
 BITS = {"int8": 8, "int4": 4}
-_NO_MEMORY = "a quantized weight has no float memory to read or share. Use its .clone(), or its model's state_dict()."
+# On a frozen parameter: whether it required a gradient before, and so is to require one once it is restored.
+LEARNED = "_learned_before_freezing"
+_NO_MEMORY = "a {} weight has no float memory to read or share. Use its .clone(), or save its model's state_dict()."
+# Their schemas do not say that they give views.
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 
 class PackedWeight(Tensor):
@@ -25,6 +41,7 @@ class PackedWeight(Tensor):
 
     `linear` and `embedding` run on the codes. A view is another of these, over the same values. Any other read gets
     the floats that the codes stand for, and a write turns the values into floats, so that it holds exactly.
+    Frozen values stay frozen through a write, and no tensor or array that shares their memory is handed out.
     """
 
     store: Values
@@ -53,6 +70,7 @@ class PackedWeight(Tensor):
     codes = property(lambda self: self.store.matrix.codes)
     scales = property(lambda self: self.store.matrix.scales)
     dense = property(lambda self: self.store.matrix)
+    has_frozen_floats = property(lambda self: self.whole and self.store.frozen and not self.quantized)
     transposed = property(lambda self: self.store.transposed)
     bits = property(lambda self: getattr(self.quantized, "bits", None))
     group_size = property(lambda self: getattr(self.quantized, "group_size", None))
@@ -60,13 +78,14 @@ class PackedWeight(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         store, matrix = self.store, self.store.matrix
         layout = None if isinstance(matrix, Tensor) else (matrix.shape, matrix.bits, matrix.group_size)
-        return list(store.tensors()), (layout, store.dtype, store.transposed, self.storage_offset(), self.dtype)
+        rest = layout, store.dtype, store.transposed, self.storage_offset(), self.dtype, store.frozen
+        return list(store.tensors()), rest
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], rest: tuple[Any, ...], size: Any, stride: Any) -> Tensor:
-        layout, dtype, transposed, offset, shown = rest
+        layout, dtype, transposed, offset, shown, *frozen = rest  # older exported programs lack the last
         matrix = QuantizedWeight(tensors["codes"], tensors["scales"], *layout) if layout else tensors["dense"]
-        return PackedWeight(Values(matrix, dtype, transposed), _skeleton(size, stride, offset, shown))
+        return PackedWeight(Values(matrix, dtype, transposed, any(frozen)), _skeleton(size, stride, offset, shown))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,6 +94,13 @@ class PackedWeight(Tensor):
             codes, bias = codes_of(args[1]), args[2] if len(args) > 2 else kwargs.get("bias")
             if codes is not None and not args[1].transposed and (bias is None or bias.ndim == 1):
                 return project(args[0], codes, bias, args[1].dtype)
+            floats = frozen_floats_of(args[1], False)
+            if floats is not None and _suits_linear(args[0], floats, bias):
+                return ops.linear(args[0], floats, bias)
+        elif function is nn.functional.embedding and len(args) == 2:
+            floats = frozen_floats_of(args[1], False)
+            if floats is not None and kwargs.get("max_norm") is None:
+                return function(args[0], floats, **kwargs)
         with without_function_subclasses():
             return function(*args, **kwargs)
 
@@ -85,11 +111,12 @@ class PackedWeight(Tensor):
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+            kind = next(each.store.kind for each in (*args, *kwargs.values()) if isinstance(each, cls))
             raise RuntimeError(
-                f"{op.__name__.partition('.')[0]} cannot change the shape or the storage of a quantized weight. "
+                f"{op.__name__.partition('.')[0]} cannot change the shape or the storage of a {kind} weight. "
                 "Nothing was changed. Assign a new tensor to its .data, or a new parameter to the layer."
             )
-        if op.is_view and isinstance(args[0], cls):
+        if (op.is_view or op in _UNDECLARED_VIEWS) and isinstance(args[0], cls):
             return args[0]._view(op, args[1:], kwargs)
         if op in _ON_CODES and not kwargs and (result := _ON_CODES[op](*args)) is not None:
             return result
@@ -108,9 +135,9 @@ class PackedWeight(Tensor):
         floats = floats if floats.dtype == self.dtype else floats.view(self.dtype)
         return floats.as_strided(self.shape, self.stride(), floats.storage_offset() + self.storage_offset())
 
-    def floats(self) -> Tensor:
-        """An ordinary tensor to read. Only values that are float already share its memory."""
-        return self._within(self.store.floats())
+    def floats(self, *, lent: bool = False) -> Tensor:
+        """An ordinary tensor to read. Only open floats share its memory, and frozen ones if it is `lent`."""
+        return self._within(self.store.floats(lent=lent))
 
     def ordinary(self) -> Tensor:
         """`floats`, as a parameter if this is one."""
@@ -132,28 +159,33 @@ class PackedWeight(Tensor):
 
     def _assign(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):
-            raise TypeError(f"the data of a quantized weight must be a tensor, and this is a {type(value).__name__}")
-        if isinstance(value, PackedWeight) and value.whole:
-            return self.rebind(value.store)
+            came = type(value).__name__
+            raise TypeError(f"the data of a {self.store.kind} weight must be a tensor, and this is a {came}")
         old = self.store
+        if isinstance(value, PackedWeight) and value.whole and not (value.store.frozen and self.requires_grad):
+            return self.rebind(value.store)
         with torch.inference_mode(False):
             floats = (value.floats() if isinstance(value, PackedWeight) else value.detach()).contiguous()
         if self.quantized:
             comparable = floats.is_floating_point() and not floats.is_meta and not self.is_meta
             if comparable and torch.equal(floats, old.floats().to(floats)):  # a cast or a move, spelt by hand
                 moved = old.converted(lambda each: each.to(floats.device))
-                return self.rebind(Values(moved.matrix, floats.dtype, old.transposed))
+                return self.rebind(old.holding(moved.matrix, floats.dtype))
             warn_of_floats()
-        return self.rebind(Values(floats, floats.dtype, old.transposed))
+        if old.frozen and floats.ndim != 2:  # no layer's weight, but a wrapper's placeholder, say
+            old = Values(floats, floats.dtype, old.transposed, rounded=old.rounded)
+        return self.rebind(old.holding(floats, floats.dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
             return self._assign(value)
-        if name == "requires_grad" and value and self.quantized:
+        if name == "requires_grad" and value and (self.quantized or self.store.frozen):
             if isinstance(self, nn.Parameter):
-                self.store.keep_floats(self.store.floats())
+                self.store.open_to_learn()
             else:  # an alias, such as `weight.detach()`, which leaves the layer as it is
-                self.rebind(Values(self.store.floats(), self.dtype, self.transposed))
+                self.rebind(Values(self.floats().contiguous(), self.dtype, self.transposed, rounded=self.store.rounded))
+        if name == "requires_grad" and vars(self).get(LEARNED) and not caller("torch", "Module._load_from_state_dict"):
+            vars(self)[LEARNED] = False  # the later wish holds
         return super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -166,53 +198,84 @@ class PackedWeight(Tensor):
         return self.clone()
 
     def tolist(self) -> Any:
-        return self.floats().tolist()
+        return self.floats(lent=True).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.floats().numpy(force=force)
-        if isinstance(self.store.matrix, Tensor):
+        if self.store.is_open:
             return array
         array.flags.writeable = False
         return array.view(_ReadOnly)
 
     def data_ptr(self) -> int:
         """For comparing weights. No memory lies at such an address, so reading there fails, and gives no noise."""
-        if isinstance(self.store.matrix, Tensor):
+        store = self.store
+        if store.is_open:
             return self.floats().data_ptr()
-        return (1 << 62 | id(self.store)) + int(self.storage_offset()) * self.itemsize
+        if store.frozen and isinstance(store.matrix, Tensor) and called_by("safetensors"):  # which only reads
+            if not store.transposed or store.owner is None:
+                return self.floats(lent=True).data_ptr()
+            copies = vars(self).setdefault("_copies_being_saved", weakref.WeakKeyDictionary())
+            return int(copies.setdefault(store.owner, self.floats()).data_ptr())
+        return (1 << 62 | id(store)) + int(self.storage_offset()) * self.itemsize
+
+    def storage(self) -> Any:
+        if self.store.frozen and isinstance(self.store.matrix, Tensor) and called_by("safetensors"):
+            return self.store.matrix.untyped_storage()  # by which it tells tied weights
+        raise RuntimeError(_NO_MEMORY.format(self.store.kind))
 
     def is_shared(self) -> bool:
         return all(each.is_shared() for each in self.store.tensors().values())
 
     def share_memory_(self) -> Self:
-        for each in self.store.tensors().values():
-            each.share_memory_()
+        self.store.converted(Tensor.share_memory_)
         return self
 
     def _without_memory(self, *args: object, **kwargs: object) -> NoReturn:
-        raise RuntimeError(_NO_MEMORY)
+        raise RuntimeError(_NO_MEMORY.format(self.store.kind))
 
-    __dlpack__ = storage = apply_ = map_ = map2_ = _without_memory
+    __dlpack__ = apply_ = map_ = map2_ = _without_memory
 
     def __repr__(self) -> str:  # type: ignore[override]
         kind = f"int{self.bits}" if self.bits else "float" if self.whole else "a view"
+        kind += ", frozen" * self.store.frozen
         return f"PackedWeight({kind}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._is_frozen_parameter():
+            sent = caller("multiprocessing", "ForkingPickler.dumps", "dump") is not None
+            if sent:  # torch would move it to shared memory in any case
+                self.share_memory_()
+            return unpickle_frozen, (self.store.matrix, self.dtype, self.transposed, self._marks(), sent)
+        if self.store.frozen and not isinstance(self, nn.Parameter):  # as in a state dict, which any program may load
+            return self.floats(lent=caller("torch", "_save") is not None).__reduce_ex__(protocol)
         if not self.quantized:
             return self.ordinary().__reduce_ex__(protocol)
-        marks = {name: value for name, value in vars(self).items() if isinstance(value, bool) and name != "whole"}
-        return unpickle_weight, (self.store.matrix, self.dtype, self.transposed, marks)
+        return unpickle_weight, (self.store.matrix, self.dtype, self.transposed, self._marks())
+
+    def _is_frozen_parameter(self) -> bool:
+        return self.whole and self.store.owner is not None and isinstance(self, nn.Parameter)
+
+    def _marks(self) -> dict[str, bool]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, bool) and name != "whole"}
+
+    def __copy__(self) -> Any:
+        """An alias, as for any tensor."""
+        alias = self.detach()
+        return nn.Parameter(alias, self.requires_grad) if isinstance(self, nn.Parameter) else alias
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         # One of PEFT's `modules_to_save` is to learn, and PEFT looks in an adapter's file for every key of the copy.
-        if not self.quantized or caller("peft", "ModulesToSaveWrapper.update"):
+        stays = self._is_frozen_parameter() if self.store.frozen else self.quantized
+        if not stays or caller("peft", "ModulesToSaveWrapper.update"):
             return copy.deepcopy(self.ordinary())
+        if self.store.frozen:
+            return unpickle_frozen(self.store.matrix, self.dtype, self.transposed, self._marks(), False)
         rebuild, parts = self.__reduce_ex__(2)
         return rebuild(*copy.deepcopy(parts, memo))
 
 
-refuse_sharing(PackedWeight, _NO_MEMORY)
+refuse_sharing(PackedWeight, _NO_MEMORY.format("frozen or quantized"))
 
 
 def packed_parameter(matrix: Matrix, dtype: torch.dtype, transposed: bool) -> nn.Parameter:
@@ -227,6 +290,37 @@ def unpickle_weight(matrix: QuantizedWeight, dtype: torch.dtype, transposed: boo
         weight = PackedWeight(Values(matrix, dtype, transposed))
     vars(weight).update(marks)
     return weight
+
+
+@stored
+def unpickle_frozen(matrix: Matrix, dtype: torch.dtype, transposed: bool, marks: dict[str, bool], sent: bool) -> Tensor:
+    """`matrix` is (outputs, inputs). One that was `sent` lies in shared memory, where neither process may change it."""
+    store = Values(matrix, dtype, transposed)
+    store.own(FrozenWeight._owning(matrix) if sent and store.is_shared() else FrozenWeight(matrix))
+    with torch.inference_mode(False):
+        weight = PackedWeight(store)
+    vars(weight).update(marks)
+    return weight
+
+
+def is_frozen(weight: object) -> bool:
+    return isinstance(weight, PackedWeight) and weight.store.frozen
+
+
+def frozen_floats_of(weight: Any, transposed: bool) -> Tensor | None:
+    """The private (outputs, inputs) of a frozen float weight that lies so; else None. Dynamo can follow it."""
+    if type(weight) is PackedWeight and weight.has_frozen_floats and weight.transposed == transposed:
+        floats: Tensor = weight.dense
+        return floats
+    return None
+
+
+def _suits_linear(x: Any, weight: Tensor, bias: Tensor | None) -> bool:
+    """Torch serves, or has its own error for, all other calls."""
+    if type(x) not in ORDINARY_TYPES or x.layout != torch.strided or x.is_nested or x.device != weight.device:
+        return False
+    fits = x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+    return fits and (x.dtype == weight.dtype or any_autocast())
 
 
 def codes_of(weight: object) -> QuantizedWeight | None:
@@ -264,7 +358,7 @@ class _ReadOnly(np.ndarray[Any, Any]):
 
 def _require_writable(array: Any) -> None:
     if isinstance(array, _ReadOnly) and not array.flags.writeable:
-        raise ValueError("this array is a read-only copy of a quantized weight. Write to the tensor itself.")
+        raise ValueError("this array is a read-only copy of a frozen or quantized weight. Write to the tensor itself.")
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
@@ -305,18 +399,35 @@ def _on_floats(op: Any, args: Any, kwargs: Any) -> Any:
     """Run the op on floats, and keep those that it changed."""
     floats: dict[Values, Tensor] = {}
     weights: dict[int, PackedWeight] = {}
+    written = {each.store for each in written_by(op, args, kwargs) if isinstance(each, PackedWeight)}
 
     def unpacked(weight: PackedWeight) -> Tensor:
+        if weight.store.frozen and op.namespace == "c10d":  # these write later, and do not declare it
+            raise RuntimeError(
+                "torch.distributed cannot take a frozen weight. Give it a .clone(), and copy_ that back."
+            )
         if weight.store not in floats:
-            floats[weight.store] = weight.store.floats()
+            floats[weight.store] = weight.store.floats(lent=weight.store not in written)
         part = weight._within(floats[weight.store])
         weights[id(part)] = weight
         return part
 
     plain_args, plain_kwargs = tree_map_only(PackedWeight, unpacked, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
-    for store in {each.store for each in written_by(op, args, kwargs) if isinstance(each, PackedWeight)}:
-        # A write that changes nothing, such as DDP's first broadcast, leaves the codes.
-        if store.matrix is not floats[store] and not floats[store].is_meta and not floats[store].equal(store.floats()):
-            store.keep_floats(floats[store])
+    changed = [store for store in written if _differs(store, floats[store])]
+    for store in changed:
+        store.require_room(floats[store])
+    for store in changed:
+        store.keep_floats(floats[store])
     return tree_map_only(Tensor, lambda each: weights.get(id(each), each), result)
+
+
+def _differs(store: Values, floats: Tensor) -> bool:
+    """A write that changes nothing, such as DDP's first broadcast, leaves the codes and the packs."""
+    if store.frozen and store.owner is None:
+        return True
+    if store.is_open or floats.is_meta:
+        return False
+    if store.frozen and isinstance(store.matrix, Tensor):
+        return not floats.view(torch.uint8).equal(store.floats(lent=True).view(torch.uint8))
+    return not floats.equal(store.floats())

@@ -1,7 +1,10 @@
 """Quantized weights in a state dict: three plain tensors each, and a tied one under its first name only.
 
-The hooks sit on a quantized layer and on every module around it. Each looks at all that is inside its module, so
-whichever part of a model is saved or loaded sees its own ties.
+A frozen float weight stands there as a view of itself, which takes writes and saves as an ordinary tensor. The codes
+and scales of a frozen one stand as tensors that refuse writes.
+
+The hooks sit on a quantized or frozen layer and on every module around it. Each looks at all that is inside its
+module, so whichever part of a model is saved or loaded sees its own ties.
 """
 
 from collections import defaultdict
@@ -12,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ArgumentError
+from .._frozen import FrozenWeight
 from .._quantized import QuantizedWeight, quantize
 from .._specs import dtype_name
 from .._torch import state_hook_tables
 from ..stored import stored
 from .callers import caller
-from .packed import PackedWeight, codes_of
+from .packed import PackedWeight, codes_of, is_frozen
 from .values import Matrix, Values
 
 # After the weight's own key. The format takes that key itself, so that loading into a float layer fails on its shape,
@@ -39,8 +43,11 @@ def remove_hooks(module: nn.Module) -> None:
             del table[key]
 
 
-def entries(weight: QuantizedWeight, key: str) -> dict[str, Tensor]:
-    return {key + SUFFIXES[name]: tensor.view(_DTYPES[name]) for name, tensor in weight.state_dict().items()}
+def entries(weight: QuantizedWeight, key: str, frozen: bool) -> dict[str, Tensor]:
+    parts = {name: tensor.view(_DTYPES[name]) for name, tensor in weight.state_dict().items()}
+    if frozen:
+        parts = {name: PackedWeight(Values(each, each.dtype, False, frozen=True)) for name, each in parts.items()}
+    return {key + SUFFIXES[name]: tensor for name, tensor in parts.items()}
 
 
 def stored_matrix(state: Mapping[str, Any], key: str) -> Matrix | None:
@@ -50,7 +57,8 @@ def stored_matrix(state: Mapping[str, Any], key: str) -> Matrix | None:
         if not isinstance(tensor, Tensor):
             raise ArgumentError(f"{key}{SUFFIXES[name]} is a {type(tensor).__name__}, expected a tensor")
     if not parts or (parts.keys() == {"format"} and parts["format"].is_floating_point()):
-        return codes_of(parts.get("format")) or parts.get("format")
+        codes = codes_of(given := parts.get("format"))
+        return FrozenWeight(codes).thaw() if codes and is_frozen(given) else codes or given
     if absent := [key + suffix for name, suffix in SUFFIXES.items() if name not in parts]:
         raise ArgumentError(f"{key}: a quantized weight came without {' and '.join(absent)}")
     for name, dtype in _DTYPES.items():
@@ -61,6 +69,7 @@ def stored_matrix(state: Mapping[str, Any], key: str) -> Matrix | None:
                 f"{key}{SUFFIXES[name]} is {came}, expected {dtype_name(dtype)}. The "
                 "tensors of a quantized weight hold bits, which a cast destroys: use the file as it was saved."
             )
+    parts = {name: each.floats() if isinstance(each, PackedWeight) else each for name, each in parts.items()}
     try:
         return QuantizedWeight.from_state_dict(parts | {"scales": parts["scales"].view(torch.bfloat16)})
     except ArgumentError as error:
@@ -83,10 +92,12 @@ def save_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: o
         if not isinstance(weight, PackedWeight) or not keys:
             continue
         if (codes := weight.quantized) is None:
+            if weight.store.frozen:
+                continue
             state.update({key: state[key].floats() for key in keys if isinstance(state[key], PackedWeight)})
             continue
-        if isinstance(state[keys[0]], PackedWeight):
-            state.update(entries(codes, keys[0]))
+        if isinstance(state[keys[0]], PackedWeight) and state[keys[0]].store is weight.store:
+            state.update(entries(codes, keys[0], weight.store.frozen))
         for key in keys[1:]:
             for suffix in SUFFIXES.values():
                 state.pop(key + suffix, None)
@@ -94,7 +105,7 @@ def save_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: o
 
 @stored
 def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
-    """Loads the quantized weights once all of them have passed their checks, and leaves torch nothing to do for them.
+    """Loads the packed weights once all of them have passed their checks, and leaves torch nothing to do for them.
 
     A float state dict is rounded. One from a quantized model is followed: what it holds as floats stays exact.
     """
@@ -114,12 +125,13 @@ def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: d
                     layer = module.get_submodule(keys[0].removeprefix(prefix).rpartition(".")[0])
                     plans.append((weight, keys, _fitted(matrix, weight, layer, keys[0], followed)))
     except ArgumentError as error:
-        raise RuntimeError(f"cannot load a state dict into a quantized {type(module).__name__}: {error}") from None
+        kind = weight.store.kind if isinstance(weight, PackedWeight) else "quantized"
+        raise RuntimeError(f"cannot load a state dict into a {kind} {type(module).__name__}: {error}") from None
     for weight, keys, matrix in plans:
         if isinstance(weight, PackedWeight) and weight.whole:
             if metadata.get("assign_to_params_buffers"):
                 dtype = matrix.dtype if isinstance(matrix, Tensor) else weight.dtype
-                weight.rebind(Values(matrix, dtype, weight.transposed))
+                weight.rebind(weight.store.holding(matrix, dtype))
             else:
                 weight.store.overwrite(matrix)
             matrix = weight
@@ -167,7 +179,7 @@ def _fitted(matrix: Matrix, weight: Tensor, layer: nn.Module, key: str, followed
     if isinstance(matrix, Tensor):
         if matrix.shape != weight.shape:
             raise ArgumentError(f"{key}: got the shape {list(matrix.shape)}, expected {list(weight.shape)}")
-        matrix = matrix.floats() if isinstance(matrix, PackedWeight) else matrix.detach()
+        matrix = matrix.floats(lent=is_frozen(weight)) if isinstance(matrix, PackedWeight) else matrix.detach()
         if codes and not followed:
             try:
                 with torch.inference_mode(False):
@@ -182,7 +194,7 @@ def _fitted(matrix: Matrix, weight: Tensor, layer: nn.Module, key: str, followed
         bits = codes.bits if codes else matrix.bits
         if (matrix.shape, matrix.bits) != (shape, bits):
             raise ArgumentError(f"{key}: got int{matrix.bits}{list(matrix.shape)}, expected int{bits}{list(shape)}")
-        if not isinstance(weight, PackedWeight) or weight.requires_grad or not weight.whole:
+        if not isinstance(weight, PackedWeight) or weight.requires_grad or not (weight.whole and weight.store.rounded):
             matrix = Values(matrix, weight.dtype, transposed).floats()
     if isinstance(weight, PackedWeight):
         weight.store.require_room(matrix)

@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._errors import ArgumentError, as_list, bad_argument, did_you_mean, kind_of
-from .._layers.packed import BITS, codes_of
+from .._layers.freezing import freezing, thawing
+from .._layers.packed import BITS, codes_of, is_frozen
 from .._layers.replacement import RECORD, Record, Replacement, install, is_patched, replacements_on
 from .._selection.settings import Use
 from .._torch import module_tables, state_hook_tables
 from .._transformers.conventions import declare
 from .._transformers.recognition import holds_pretrained, transformers_problem
 from . import quantizing
+from .freezing import targets
 from .probes import isolated
 from .survey import Survey, survey
 
@@ -23,16 +25,22 @@ _M = TypeVar("_M", bound=nn.Module)
 Skip = str | type[nn.Module] | nn.Module
 
 
-def change(model: _M, quantize: str | None, skip: Skip | Iterable[Skip], registry: Use | None) -> _M:
+def change(
+    model: _M, quantize: str | None, skip: Skip | Iterable[Skip], registry: Use | None, freeze: bool = False
+) -> _M:
     earlier: Record = vars(model).get(RECORD, Record())
     registry = registry or earlier.registry
     paths = dict(model.named_modules(remove_duplicate=False))
     spared = named_by(skip, paths) or [name for name in earlier.skipped if name in paths]
-    skipped = {each for name in spared for each in paths[name].modules() if not is_quantized(each)}
+    named = {each for name in spared for each in paths[name].modules()}
+    skipped = {each for each in named if not is_quantized(each)}
 
     seen = isolated(lambda: _survey_with_routes(model, skipped))
     chosen, kept = quantizing.targets(model, BITS[quantize], seen.found, skipped) if quantize else ([], {})
     packed = quantizing.prepared(chosen, quantize) if quantize else []
+    to_freeze, thawed = targets(model, seen.found, named) if freeze else ([], {})
+    frozen = [(each.layers[0], each.transposed) for each in to_freeze]
+    frozen += [(each.layers[0], each.transposed) for each in chosen if is_frozen(each.layers[0].weight)]
 
     replacements = [each for each in (*seen.found.values(), *seen.routes) if each.module not in skipped]
     forwards = [each for each in replacements if each.module is model and each.attribute == "forward"]
@@ -43,13 +51,15 @@ def change(model: _M, quantize: str | None, skip: Skip | Iterable[Skip], registr
     names = {module: name for name, module in model.named_modules()}
     left = {key: reason for key, reason in seen.left.items() if key[0] not in skipped}
     left |= {(module, "quantization"): reason for module, reason in kept.items()}
+    left |= {(module, "freezing"): reason for module, reason in thawed.items()}
     left |= {(paths[name], ""): "skipped" for name in spared if paths[name] in skipped}
     reasons = tuple((names[module], subject, reason) for (module, subject), reason in left.items())
     record = Record(reasons, tuple(spared), quantize if chosen else earlier.quantize, registry)
 
-    with _all_or_none(model):
+    with _all_or_none(model), thawing(model, named):
         quantizing.commit(chosen, packed)
-        _install(model, replacements, {model: record})
+        with freezing(model, frozen):
+            _install(model, replacements, {model: record})
     return model
 
 
@@ -60,7 +70,7 @@ def undo(model: _M) -> _M:
     ]
     for replacement in quantized:
         replacement.carry(None)
-    with _all_or_none(model):
+    with _all_or_none(model), thawing(model, model.modules()):
         kept = {module: Record(quantize=each.quantize) for module, each in records.items() if each.quantize}
         _install(model, quantized, kept)
     return model

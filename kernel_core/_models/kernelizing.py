@@ -20,24 +20,29 @@ def kernelize(
     model: _M,
     *,
     quantize: Literal["int8", "int4"] | None = None,
+    freeze: bool = False,
     skip: Skip | Iterable[Skip] = (),
     kernel_registry: Kernels = (),
 ) -> _M:
     """Change this one model, in place, to call ops, and return it. `report` tells what was done.
 
-    `quantize` rounds the weights of linear layers and frees the float ones, for good. `skip` spares modules, with all
-    that is inside them: give names ("lm_head", "layers.0", "*.down_proj"), classes or the modules themselves.
+    `quantize` rounds the weights of linear layers and frees the float ones, for good. `freeze` is for inference: it
+    freezes those weights, so that kernels may pack them. `skip` spares modules, with all that is inside them: give
+    names ("lm_head", "layers.0", "*.down_proj"), classes or the modules themselves.
     `kernel_registry` ranks ahead of every other kernel while this model runs.
 
     A second call looks the model over again, and keeps the earlier `skip` and `kernel_registry` unless it has its own.
+    Frozen layers stay frozen, unless it skips them.
     """
     checked_model(model, "kernelize")
     inner = getattr(model, "_orig_mod", None)  # torch.compile's wrapper
     if isinstance(inner, nn.Module):
-        kernelize(inner, quantize=quantize, skip=skip, kernel_registry=kernel_registry)
+        kernelize(inner, quantize=quantize, freeze=freeze, skip=skip, kernel_registry=kernel_registry)
         return model
     if quantize is not None and (not isinstance(quantize, str) or quantize not in BITS):
         raise bad_argument("quantize", kind_of(quantize), "'int8', 'int4' or None", of="kernelize")
+    if not isinstance(freeze, bool):
+        raise bad_argument("freeze", kind_of(freeze), "True or False", of="kernelize")
     earlier: Record = vars(model).get(RECORD, Record())
     if quantize and earlier.quantize not in (None, quantize) and any(map(is_quantized, model.modules())):
         raise ArgumentError(
@@ -50,11 +55,11 @@ def kernelize(
         warn_caller(f"kernelize can replace only some of this model, which will be slower: {problem}", UserWarning)
     layer = layer_of("kernelize", kernels=kernel_registry)
     _register_quantizer(model, quantize is not None)
-    return change(model, quantize, skip, Use(layer) if layer.kernels else None)
+    return change(model, quantize, skip, Use(layer) if layer.kernels else None, freeze)
 
 
 def restore(model: _M) -> _M:
-    """Undo `kernelize`, and return the model. Quantized layers stay quantized."""
+    """Undo `kernelize`, and return the model. Frozen layers thaw, and quantized ones stay quantized."""
     checked_model(model, "restore")
     _register_quantizer(model, False)
     return undo(model)

@@ -9,7 +9,7 @@ from torch import nn
 from .. import ops
 from .._errors import ArgumentError
 from .._layers.arithmetic import project
-from .._layers.packed import PackedWeight, codes_of
+from .._layers.packed import PackedWeight, codes_of, frozen_floats_of, is_frozen
 from .._layers.replacement import Mismatch, Recipe, Replacement
 from .._torch import ORDINARY_TYPES, any_autocast, module_tables
 from ..stored import stored
@@ -35,23 +35,28 @@ class Linear(Replacement):
             return self.own(*args, **kwargs)
         weight: Any = self.module.weight
         bias = getattr(self.module, "bias", None)
+        transposed = self.transposed
         if type(weight) is PackedWeight:
-            if (codes := codes_of(weight)) is not None:
+            if (floats := frozen_floats_of(weight, transposed)) is not None:
+                weight, transposed = floats, False
+            elif (codes := codes_of(weight)) is not None:
                 return project(x, codes, bias, weight.dtype)
-            if not weight.requires_grad and not torch.compiler.is_dynamo_compiling():
-                weight = weight.floats()
+            elif not weight.requires_grad and not torch.compiler.is_dynamo_compiling():
+                weight = weight.floats(lent=True)
         if type(weight) not in ORDINARY_TYPES or (weight.dtype != x.dtype and not any_autocast()):
             return self.own(x)
         try:
-            return ops.linear(x, weight.T if self.transposed else weight, bias)
+            return ops.linear(x, weight.T if transposed else weight, bias)
         except ArgumentError:  # a sparse tensor, say, or a bad input that the module has its own error for
             return self.own(x)
 
     def describe(self) -> str:
         weight = self.module.weight
+        frozen = ", frozen" * is_frozen(weight)
         if codes := codes_of(weight):
-            return f"quantized_linear, int{codes.bits}"
-        return "linear, float since its weight was written to" if isinstance(weight, PackedWeight) else "linear"
+            return f"quantized_linear, int{codes.bits}{frozen}"
+        was_quantized = isinstance(weight, PackedWeight) and weight.store.rounded
+        return f"linear{frozen}" + ", float since its weight was written to" * was_quantized
 
 
 def recognise_linear(module: nn.Module) -> Recipe | None:

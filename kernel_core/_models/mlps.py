@@ -9,6 +9,7 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from .. import ops
+from .._layers.packed import frozen_floats_of
 from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
 from .._ops.builtin.activations import Activation as Activation
 from .._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables
@@ -75,6 +76,8 @@ class GatedMLP(Replacement):
         inner = ops.gated_activation(gate, up, form.activation)
         # A half-precision T5 keeps its last projection in float32.
         weight: Any = getattr(down, "weight", None)
+        if (floats := frozen_floats_of(weight, False)) is not None:
+            weight = floats
         if type(weight) in ORDINARY_TYPES and weight.is_floating_point() and weight.itemsize > inner.itemsize:
             inner = inner.to(weight.dtype)
         return down(inner)

@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from .._errors import bad_argument, kind_of
-from .._layers.packed import codes_of
+from .._layers.packed import codes_of, is_frozen
 from .._layers.replacement import RECORD, Record, replacements_on
 from .._specs import as_json
 from .._tables import as_text
 from ..stored import stored
+from .freezing import gains
 
 
 @stored
@@ -67,21 +68,26 @@ def report(model: nn.Module) -> ModelReport:
     """What `kernelize` replaced and what it left, with reasons. Print it, or read `replaced` and `left`."""
     checked_model(model, "report")
     replaced, left = [], []
-    modules = dict(model.named_modules())
+    modules, advice = dict(model.named_modules()), dict(gains(model))
     for name, module in modules.items():
         kind = type(module).__name__
         for each in replacements_on(module):
             if each.current():
-                replaced.append(ReportEntry(name, kind, each.kind, each.describe()))
+                detail = "; ".join(filter(None, (each.describe(), advice.get(module))))
+                replaced.append(ReportEntry(name, kind, each.kind, detail))
             else:
                 left.append(
                     ReportEntry(name, kind, each.kind, "its code, or that of a part, has changed since kernelize")
                 )
         if isinstance(module, nn.Embedding) and (codes := codes_of(module.weight)):
-            replaced.append(ReportEntry(name, kind, "embedding", f"rows of an int{codes.bits} weight"))
+            detail = f"rows of an int{codes.bits} weight" + ", frozen" * is_frozen(module.weight)
+            replaced.append(ReportEntry(name, kind, "embedding", detail))
+        elif isinstance(module, nn.Embedding) and is_frozen(module.weight):
+            replaced.append(ReportEntry(name, kind, "embedding", "rows of a frozen weight"))
         for inner, subject, reason in vars(module).get(RECORD, Record()).left:
             path = ".".join(filter(None, (name, inner)))
-            quantized = codes_of(getattr(modules.get(path), "weight", None))
-            if path in modules and not quantized:
+            weight = getattr(modules.get(path), "weight", None)
+            done = {"quantization": bool(codes_of(weight)), "freezing": is_frozen(weight)}
+            if path in modules and not done.get(subject, any(done.values())):
                 left.append(ReportEntry(path, type(modules[path]).__name__, subject or None, reason))
     return ModelReport(tuple(replaced), tuple(left))

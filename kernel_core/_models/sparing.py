@@ -1,11 +1,11 @@
-"""The layers that stay float unasked: those that must learn, and a head that outliers would spoil."""
+"""The layers that stay as they are unasked: those that must learn, and a head that outliers would spoil."""
 
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 
 from torch import Tensor, nn
 
-from .._layers.packed import codes_of
+from .._layers.packed import codes_of, is_frozen
 from .._layers.replacement import RECORD, Record, Replacement
 from .._transformers.parts import adapters, declared_layers, task_heads, vocabulary_layers
 from .._transformers.recognition import is_pretrained
@@ -22,6 +22,12 @@ _MOST_NOISE = 0.15  # the deviation of a logit's rounding error, at that largest
 def to_stay_float(model: nn.Module, found: Found) -> dict[nn.Module, str]:
     return {
         **dict.fromkeys(_heads_with_outliers(model, found), "its input has outliers, which would reach the logits"),
+        **to_keep_learning(model, found),
+    }
+
+
+def to_keep_learning(model: nn.Module, found: Found) -> dict[nn.Module, str]:
+    return {
         **dict.fromkeys(_left_unfrozen(model, found), "it is set to learn, in a model that is mostly frozen"),
         **dict.fromkeys(task_heads(model), "it is a task head, which may have to learn"),
         **dict.fromkeys(adapters(model), "it is part of an adapter"),
@@ -32,10 +38,10 @@ def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
     """An adapter of the user's own making, say."""
     weights = {module: module.weight for module, each in found.items() if isinstance(each, Linear)}
     sizes = {module: each.numel() for module, each in weights.items() if isinstance(each, Tensor)}
-    floats = {module for module in sizes if not codes_of(weights[module])}
+    floats = {module for module in sizes if not codes_of(weights[module]) and not is_frozen(weights[module])}
     learning = {module for module in floats if weights[module].requires_grad}
     if 2 * sum(map(sizes.__getitem__, learning)) >= sum(map(sizes.__getitem__, floats)):
-        # Quantized layers count as frozen too, but not against those that an earlier call had to leave.
+        # Packed layers count as not learning too, but not against those that an earlier call had to leave.
         paths = dict(model.named_modules(remove_duplicate=False))
         skipped = [paths[name] for name in vars(model).get(RECORD, Record()).skipped if name in paths]
         learning -= {*vocabulary_layers(model), *(each for module in skipped for each in module.modules())}

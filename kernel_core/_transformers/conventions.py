@@ -1,11 +1,12 @@
-"""What a model with quantized layers carries, so that torch, Transformers and PEFT treat it as they should."""
+"""What a model with quantized or frozen layers carries, so that torch, Transformers and PEFT treat it rightly."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from torch import nn
 
 from .._layers.moving import convert, own_packed_weights
-from .._layers.packed import codes_of
+from .._layers.packed import PackedWeight, codes_of
 from .._layers.replacement import Method, override
 from .._layers.state_dicts import add_hooks, remove_hooks
 from ..stored import stored
@@ -19,25 +20,28 @@ _MARKS = ("is_quantized", "quantization_method", "hf_quantizer")
 
 def declare(model: nn.Module) -> None:
     """Bring all of this up to date with the weights that the model has now."""
-    quantized = _around_packed_weights(model)
+    packed, quantized = _around(model, lambda _: True), _around(model, lambda weight: weight.store.rounded)
     for module in model.modules():
         if module not in quantized:
             _retract(module)
-            continue
-        add_hooks(module)
-        if own_packed_weights(module):
+        if module in packed:
+            add_hooks(module)
+        if weights := own_packed_weights(module):
             override(module, "_apply", convert)
-            if not hasattr(module, "_tied_weights_keys"):
-                vars(module)["_tied_weights_keys"] = SaveGuard()
+        if module not in quantized:  # frozen floats save and load as any others do
+            continue
+        if weights and not hasattr(module, "_tied_weights_keys"):
+            vars(module)["_tied_weights_keys"] = SaveGuard()
         if is_pretrained(module):
             mark_config(module)
             override(module, "save_pretrained", save_pretrained)
             override(module, "get_memory_footprint", memory_footprint)
             override(module, "half", cast_to_half)
             override(module, "float", cast_to_float)
+    if model in packed:
+        override(model, "train", train)
     if model not in quantized:
         return
-    override(model, "train", train)
     if not hasattr(model, "is_quantized"):
         vars(model)["is_quantized"] = LeftToLearn(model)
     for outer in pretrained_around(model):
@@ -52,10 +56,12 @@ def _retract(module: nn.Module) -> None:
         held.pop(name, None)
 
 
-def _around_packed_weights(model: nn.Module) -> set[nn.Module]:
-    """The layers that hold one, and all modules that contain those."""
+def _around(model: nn.Module, counts: Callable[[PackedWeight], bool]) -> set[nn.Module]:
+    """The layers that hold such a weight, and all modules that contain those."""
     paths = dict(model.named_modules(remove_duplicate=False))
-    layers = [path.split(".") for path, module in paths.items() if own_packed_weights(module)]
+    layers = [
+        path.split(".") for path, module in paths.items() if any(map(counts, own_packed_weights(module).values()))
+    ]
     return {paths[".".join(path[:depth])] for path in layers for depth in range(len(path) + 1)}
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._layers.callers import caller
+from .._layers.packed import codes_of, is_frozen
 from ..stored import stored
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -37,6 +38,11 @@ def train(model: _M, mode: bool = True) -> _M:
         if LeftToLearn(model) and all(
             each in own for each in step.f_locals["model"].parameters() if each.requires_grad
         ):
+            if any(map(is_frozen, own)) and not any(map(codes_of, own)):
+                raise ValueError(
+                    "Trainer cannot fine-tune this model: kernelize(freeze=True) has frozen its layers' weights, so "
+                    "next to nothing would learn. Add a PEFT adapter, or call kc.restore(model) first."
+                )
             raise ValueError(
                 "Trainer cannot fine-tune a purely quantized model: its layers' weights are frozen, so next to nothing "
                 "would learn. Add a PEFT adapter, or train before quantizing."

@@ -158,7 +158,7 @@ def arguments_of(parts: Parts, window: int | None, watch: Watch) -> Arguments:
 
 def _weight(module: nn.Module, name: str) -> Any:
     value = getattr(module, name)
-    plain = value.store.matrix if isinstance(value, PackedWeight) and value.whole else value
+    plain = value.store.matrix if isinstance(value, PackedWeight) and value.whole and not value.transposed else value
     # A pruned or parametrized weight is no parameter: it is computed anew for each call.
     if value is not None and (
         type(plain) not in (*ORDINARY_TYPES, QuantizedWeight) or name not in module_tables(module)[0]
