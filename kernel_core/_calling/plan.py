@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.autograd.graph import increment_version
 
+from .._frozen import FrozenWeight, values_of
+from .._ops.arguments import items
 from .._ops.op import Op
 from .._plugins.call import Call
 from .._plugins.records import Kernel
@@ -34,7 +36,9 @@ class Plan:
 
 def runner(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
     """A function of the caller's own arguments, good for all calls that differ from this one only in sizes."""
-    op, run = checked.request.op, _adapted(checked, registered, args, kwargs)
+    op, places = checked.request.op, _frozen_places(checked, len(args))
+    run = _adapted(checked, with_steps(checked, registered, thawed=bool(places)), registered, args, kwargs)
+    run = _thawing_by_position(run, places) if places else run
     if not op.mutates or checked.request.reference_only:
         return run
     written = [name for name in op.mutates if checked.request.arguments[name] is not None]
@@ -53,10 +57,31 @@ def runner(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], 
     return marking_writes
 
 
-def _adapted(checked: CheckedCall, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
+def _frozen_places(checked: CheckedCall, count: int) -> list[int]:
+    """Where the frozen weights stand among `count` positional arguments, if all of them do and no cast adds any."""
+    frozen = {name for name, spec in items(checked.request.arguments) if getattr(spec, "frozen", False)}
+    given = checked.request.op.parameters[:count]
+    places = [index for index, each in enumerate(given) if each.name in frozen and not each.many]
+    return places if len(places) == len(frozen) and not checked.casts else []
+
+
+def _thawing_by_position(run: _Run, places: list[int]) -> _Run:
+    """The step would bind every name, at several times the cost of a dispatch. Models pass the values themselves."""
+
+    def thawing(*args: Any, **kwargs: Any) -> Any:
+        for index in places:
+            if type(args[index]) is FrozenWeight:
+                return run(*map(values_of, args), **kwargs)
+        return run(*args, **kwargs)
+
+    return thawing
+
+
+def _adapted(
+    checked: CheckedCall, fn: _Run, registered: Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Run:
     """The kernel's function itself where the caller's arguments suit it as they are; otherwise an adapter."""
     op, values = checked.request.op, checked.request.arguments
-    fn = with_steps(checked, registered)
     by_position = tuple(p.name for p in op.parameters if not p.keyword_only)[: len(args)]
     given = dict(zip(by_position, args, strict=True)) | kwargs
 

@@ -22,8 +22,8 @@ from .request import CheckedCall
 _Run = Callable[..., Any]
 
 
-def with_steps(checked: CheckedCall, registered: Registered) -> _Run:
-    """The kernel's function itself, if it needs none."""
+def with_steps(checked: CheckedCall, registered: Registered, *, thawed: bool = False) -> _Run:
+    """The kernel's function itself, if it needs none. `thawed` promises values in the place of each frozen weight."""
     request, kernel = checked.request, registered.kernel
     op, device = request.op, request.device
     assert isinstance(device, torch.device)
@@ -41,7 +41,8 @@ def with_steps(checked: CheckedCall, registered: Registered) -> _Run:
     if op.check_data and device.type == "cpu" and not request.reference_only:
         fn = partial(_checking, fn, op.check_data, request.arguments)
     if frozen := {name for name, spec in items(request.arguments) if getattr(spec, "frozen", False)}:
-        fn = partial(_thawing, partial(_unshared, fn, frozen) if op.body else fn, frozen)
+        fn = partial(_unshared, fn, frozen) if op.body else fn
+        fn = fn if thawed else partial(_thawing, fn, frozen)
     if checked.casts or checked.joining:
         fn = partial(_converting, fn, checked.casts, checked.joining, device)
     if checked.autocast_off:

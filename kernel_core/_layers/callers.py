@@ -11,6 +11,6 @@ def caller(module: str, *functions: str) -> FrameType | None:
     return next((frame for frame in frames if frame.f_globals.get("__name__", "").startswith(module)), None)
 
 
-def called_by(package: str) -> bool:
-    """Whether the function that asks was called straight from this package."""
-    return bool(sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] == package)
+def called_by(module: str) -> bool:
+    """Whether the function that asks was called straight from this module or package."""
+    return f"{sys._getframe(2).f_globals.get('__name__')}.".startswith(f"{module}.")

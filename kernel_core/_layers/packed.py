@@ -14,6 +14,7 @@ from .._frozen import FrozenWeight
 from .._quantized import QuantizedWeight
 from .._torch import (
     ORDINARY_TYPES,
+    UNWRAPPING,
     any_autocast,
     refuse_sharing,
     span,
@@ -34,6 +35,17 @@ LEARNED = "_learned_before_freezing"
 _NO_MEMORY = "a {} weight has no float memory to read or share. Use its .clone(), or save its model's state_dict()."
 # Their schemas do not say that they give views.
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+
+
+def _inner(name: str) -> property:
+    def get(self: "PackedWeight") -> Any:
+        store = self.store
+        tensor: Any = store.matrix if name == "dense" else getattr(store.matrix, name)
+        if not torch.compiler.is_dynamo_compiling() and store.frozen and called_by(UNWRAPPING):
+            return tensor.clone()  # it is to become an exported program's parameter, which anyone may write to
+        return tensor
+
+    return property(get)
 
 
 class PackedWeight(Tensor):
@@ -67,9 +79,7 @@ class PackedWeight(Tensor):
         return matrix if self.whole and type(matrix) is QuantizedWeight else None
 
     # Tracers find the tensors inside by these names, and take no attribute but tensors and constants.
-    codes = property(lambda self: self.store.matrix.codes)
-    scales = property(lambda self: self.store.matrix.scales)
-    dense = property(lambda self: self.store.matrix)
+    codes, scales, dense = _inner("codes"), _inner("scales"), _inner("dense")
     has_frozen_floats = property(lambda self: self.whole and self.store.frozen and not self.quantized)
     transposed = property(lambda self: self.store.transposed)
     bits = property(lambda self: getattr(self.quantized, "bits", None))
@@ -309,10 +319,13 @@ def is_frozen(weight: object) -> bool:
 
 def frozen_floats_of(weight: Any, transposed: bool) -> Tensor | None:
     """The private (outputs, inputs) of a frozen float weight that lies so; else None. Dynamo can follow it."""
-    if type(weight) is PackedWeight and weight.has_frozen_floats and weight.transposed == transposed:
-        floats: Tensor = weight.dense
-        return floats
-    return None
+    if type(weight) is not PackedWeight:
+        return None
+    if torch.compiler.is_dynamo_compiling():
+        return weight.dense if weight.has_frozen_floats and weight.transposed == transposed else None
+    store, matrix = weight.store, weight.store.matrix
+    fits = store.frozen and weight.whole and store.transposed == transposed
+    return matrix if fits and type(matrix) is not QuantizedWeight else None  # type: ignore[return-value]
 
 
 def _suits_linear(x: Any, weight: Tensor, bias: Tensor | None) -> bool:

@@ -115,3 +115,24 @@ def blocks(add_backend):
     state = SimpleNamespace(calls=[])
     add_backend("blocks", kernel("attention_block"), kernel("mlp_block"), priority=20)
     return state
+
+
+@pytest.fixture
+def packing(add_backend):
+    """A backend, above all others, whose linear kernels keep a copy of their own. It counts its packs and its calls."""
+
+    def pack(weight):
+        state.packs += 1
+        floats = weight.dequantize() if isinstance(weight, kc.QuantizedWeight) else weight
+        assert floats.is_contiguous()
+        return floats.T.clone()
+
+    def run(x, weight, bias=None):
+        state.calls += 1
+        return x @ weight.to(x.dtype) + (0 if bias is None else bias.to(x.dtype))
+
+    state = SimpleNamespace(packs=0, calls=0)
+    functions = {"linear": run, "quantized_linear": lambda x, weight, bias, quantize_input: run(x, weight, bias)}
+    kernels = [kc.Kernel(op, fn, name="packed", prepare={"weight": pack}) for op, fn in functions.items()]
+    add_backend("acme", *kernels, priority=1000)
+    return state
