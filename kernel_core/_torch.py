@@ -35,6 +35,7 @@ NEEDED = {
         "_current_graph_task_id", "_dispatch_has_kernel_for_dispatch_key", "_dispatch_key_for_device",
         "_get_tracing_state", "_has_storage", "_is_any_autocast_enabled", "_is_fwd_grad_enabled",
         "_is_torch_function_mode_enabled", "_is_tracing", "_len_torch_dispatch_stack", "_set_tracing_state",
+        "_set_throw_on_mutable_data_ptr",
     ),
     "torch._C._autograd": (
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
@@ -284,7 +285,10 @@ def fits_storage(tensor: torch.Tensor) -> bool:
 def wrapper_tensor(kind: type[_T], like: torch.Tensor, device: torch.device) -> _T:
     """An instance of a subclass that has no memory of its own, with the sizes, strides, offset and dtype of `like`."""
     layout = like.shape, like.stride(), like.storage_offset()
-    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+    wrapper = torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+    if device.type != "meta":  # `to_dlpack` and its like would take the null pointer, and the process would die
+        torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
 
 
 def refuse_sharing(kind: type, message: str) -> None:

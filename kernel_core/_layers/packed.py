@@ -37,17 +37,6 @@ _NO_MEMORY = "a {} weight has no float memory to read or share. Use its .clone()
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 
-def _inner(name: str) -> property:
-    def get(self: "PackedWeight") -> Any:
-        store = self.store
-        tensor: Any = store.matrix if name == "dense" else getattr(store.matrix, name)
-        if not torch.compiler.is_dynamo_compiling() and store.frozen and called_by(UNWRAPPING):
-            return tensor.clone()  # it is to become an exported program's parameter, which anyone may write to
-        return tensor
-
-    return property(get)
-
-
 class PackedWeight(Tensor):
     """A tensor with the float weight's shape, dtype and device, over `Values`.
 
@@ -79,7 +68,12 @@ class PackedWeight(Tensor):
         return matrix if self.whole and type(matrix) is QuantizedWeight else None
 
     # Tracers find the tensors inside by these names, and take no attribute but tensors and constants.
-    codes, scales, dense = _inner("codes"), _inner("scales"), _inner("dense")
+    codes = property(lambda self: self.store.matrix.codes)
+    scales = property(lambda self: self.store.matrix.scales)
+    dense = property(lambda self: self.store.matrix)
+    copy_of_codes = property(lambda self: self.codes.clone())
+    copy_of_scales = property(lambda self: self.scales.clone())
+    copy_of_dense = property(lambda self: self.dense.clone())
     has_frozen_floats = property(lambda self: self.whole and self.store.frozen and not self.quantized)
     transposed = property(lambda self: self.store.transposed)
     bits = property(lambda self: getattr(self.quantized, "bits", None))
@@ -89,11 +83,14 @@ class PackedWeight(Tensor):
         store, matrix = self.store, self.store.matrix
         layout = None if isinstance(matrix, Tensor) else (matrix.shape, matrix.bits, matrix.group_size)
         rest = layout, store.dtype, store.transposed, self.storage_offset(), self.dtype, store.frozen
-        return list(store.tensors()), rest
+        # These would become an exported program's parameters, which anyone may write to.
+        prefix = "copy_of_" if store.frozen and called_by(UNWRAPPING) else ""
+        return [prefix + name for name in store.tensors()], rest
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], rest: tuple[Any, ...], size: Any, stride: Any) -> Tensor:
         layout, dtype, transposed, offset, shown, *frozen = rest  # older exported programs lack the last
+        tensors = {name.removeprefix("copy_of_"): each for name, each in tensors.items()}
         matrix = QuantizedWeight(tensors["codes"], tensors["scales"], *layout) if layout else tensors["dense"]
         return PackedWeight(Values(matrix, dtype, transposed, any(frozen)), _skeleton(size, stride, offset, shown))
 

@@ -128,6 +128,8 @@ def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: d
         kind = weight.store.kind if isinstance(weight, PackedWeight) else "quantized"
         raise RuntimeError(f"cannot load a state dict into a {kind} {type(module).__name__}: {error}") from None
     for weight, keys, matrix in plans:
+        if isinstance(weight, PackedWeight) and not weight.store.rounded and not followed:
+            keys = [key for key in keys if key in state]  # torch reports a float tie's other names as missing
         if isinstance(weight, PackedWeight) and weight.whole:
             if metadata.get("assign_to_params_buffers"):
                 dtype = matrix.dtype if isinstance(matrix, Tensor) else weight.dtype

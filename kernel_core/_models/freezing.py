@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._calling.queries import explain
 from .._layers.packed import PackedWeight, codes_of, is_frozen
-from .._layers.replacement import Replacement, replacements_on
+from .._layers.replacement import RECORD, Record, Replacement, replacements_on
 from .._specs import QuantizedSpec, TensorSpec, spec_of
+from .._torch import ORDINARY_TYPES
 from .holders import Holders, holders_of_weights
 from .linears import Linear
 from .sparing import to_keep_learning
@@ -26,7 +28,8 @@ def targets(
     kept: dict[nn.Module, str] = {}
     for group in holders_of_weights(model, found, skipped):
         weight = group.weight
-        if not group.linears or (isinstance(weight, PackedWeight) and not weight.whole):
+        plain = weight.whole if isinstance(weight, PackedWeight) else type(weight) in ORDINARY_TYPES
+        if not (group.linears and plain and weight.ndim == 2 and weight.layout == torch.strided):
             continue
         # Codes cannot learn, whatever their layer is for.
         if reason := group.obstacle({} if codes_of(weight) or is_frozen(weight) else reasons):
@@ -38,10 +41,12 @@ def targets(
 
 def gains(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """The layers that `freeze=True` would give another kernel, and which."""
-    found = {module: each for module in model.modules() for each in replacements_on(module) if each.current()}
-    found = {module: each for module, each in found.items() if each.attribute == "forward"}
+    paths = dict(model.named_modules(remove_duplicate=False))
+    current = [each for module in paths.values() for each in replacements_on(module) if each.current()]
+    found = {each.module: each for each in current if isinstance(each, Linear)}
+    spared = [paths[name] for name in vars(model).get(RECORD, Record()).skipped if name in paths]
     answers: dict[object, str | None] = {}
-    for group in targets(model, found, ())[0]:
+    for group in targets(model, found, {each for module in spared for each in module.modules()})[0]:
         for linear in () if is_frozen(group.weight) else group.linears:
             question = linear.registry, _specs(linear)
             if question not in answers:

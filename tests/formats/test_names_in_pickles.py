@@ -34,7 +34,10 @@ def modules_named_by(value):
     return {each for each in named if each.startswith("kernel_core")}
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "int4"}, {"kernel_registry": REGISTRY}], ids="".join)
+OPTIONS = [{}, {"quantize": "int4"}, {"freeze": True}, {"kernel_registry": REGISTRY}]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids="".join)
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "gpt2"])
 def test_a_kernelized_model(family, options, tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -63,6 +66,8 @@ def test_what_a_model_may_hold_and_what_a_function_returns(tmp_path, add_backend
         plain,
         plain[1].weight,
         kc.quantize(torch.ones(16, 32)),
+        kc.freeze(kc.quantize(torch.ones(16, 32))),
+        kc.kernelize(torch.nn.Linear(32, 32), quantize="int8", freeze=True),
         kc.use(kernels=REGISTRY, prefer={"softmax": "cpu_ref"}, profile=tmp_path / "profile.json"),
         kc.Module(plain).load_forward(REGISTRY),
         kc.ops.rms_norm,

@@ -120,6 +120,15 @@ def test_it_saves_the_checkpoint_that_the_stock_model_saves(family, build, tmp_p
     assert not getattr(model, "is_quantized", False)
 
 
+def test_safetensors_saves_and_loads_a_tied_model(build, ids, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    model, other = (kc.kernelize(build(tie_word_embeddings=True), freeze=True) for _ in range(2))
+    model.lm_head.weight.neg_()
+    safetensors.save_model(model, tmp_path / "model.safetensors")
+    safetensors.load_model(other, tmp_path / "model.safetensors")
+    assert torch.equal(other(ids).logits, model(ids).logits)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("steps", [["both"], ["quantize", "freeze"], ["freeze", "quantize"]], ids="-".join)
 def test_it_combines_with_quantization_in_any_order(family, steps, build, ids, packing, tmp_path):

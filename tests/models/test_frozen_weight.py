@@ -86,10 +86,12 @@ def test_a_write_takes_effect_exactly_and_is_packed_anew(kind, mode, packing):
 
 def test_a_write_that_cannot_take_effect_names_freezing_and_leaves_the_layer(layers):
     layer, twin, x = layers
-    sharing = {"its data": lambda w: setattr(nn.Linear(40, 50).weight, "data", w.data)}
-    for write in (REFUSED | sharing | {"NumPy's DLPack": np.from_dlpack}).values():
+    sharing = [np.from_dlpack, lambda w: setattr(nn.Linear(40, 50).weight, "data", w.data)]
+    for write in (*REFUSED.values(), *sharing):
         with pytest.raises((RuntimeError, ValueError), match="frozen"):
             write(layer.weight)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):  # torch asks the tensor nothing here
+        torch.utils.dlpack.to_dlpack(layer.weight)
     with pytest.raises(RuntimeError, match="size"):
         layer.weight.copy_(NEW.T)
     with pytest.raises(RuntimeError, match=r"into a frozen .* got the shape \[40, 50\]"):
@@ -283,6 +285,17 @@ def test_a_compiled_layer_uses_the_pack_and_follows_a_write(backend, layers, pac
         assert (packing.packs, packing.calls) == (packs, 2)
         for each in (layer, twin):
             each.weight[:5].mul_(2)
+
+
+def test_a_layer_that_was_compiled_follows_freezing_and_restoring(packing):
+    torch.compiler.reset()
+    layer = nn.Linear(40, 50)
+    compiled = torch.compile(nn.Sequential(layer), backend="aot_eager")
+    for step in (lambda model: model, lambda model: kc.kernelize(model, freeze=True), kc.restore):
+        step(compiled)
+        layer.weight.mul_(2)
+        assert_close(compiled(X), X @ layer.weight.T + layer.bias)
+    assert packing.calls == 1
 
 
 def test_compiled_code_cannot_write_to_it(layers):

@@ -58,6 +58,11 @@ def test_smollm2_keeps_its_logits_and_its_text_and_answers_in_a_pipeline_when_qu
     assert torch.equal(model.generate(**question, max_new_tokens=4), tokens)
     assert [entry.name for entry in kc.report(model).left] == ["model.embed_tokens"]
 
+    kc.kernelize(model, freeze=True)
+    assert_close(model(**inputs).logits[real], expected, rtol=1e-4, atol=3e-4)
+    assert torch.equal(model.generate(**question, max_new_tokens=4), tokens)
+    assert not kc.report(model).left
+
     kc.kernelize(model, quantize="int8")
     assert model.get_memory_footprint() < 145e6  # the size of llama.cpp's Q8_0 file
     ours, exact = model(**inputs).logits[real].log_softmax(-1), expected.log_softmax(-1)
