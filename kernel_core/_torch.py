@@ -432,9 +432,6 @@ def sequence_number_of(ctx: Any) -> int:
     return int(ctx._sequence_nr())
 
 
-# The module with which torch.export turns the tensors inside a subclass into plain parameters.
-UNWRAPPING = "torch._functorch._aot_autograd.subclass_parametrization"
-
 # The method with which nn.DataParallel makes a module's shallow copy for each device.
 REPLICATE = "_replicate_for_data_parallel"
 

@@ -11,6 +11,9 @@ def caller(module: str, *functions: str) -> FrameType | None:
     return next((frame for frame in frames if frame.f_globals.get("__name__", "").startswith(module)), None)
 
 
-def called_by(module: str) -> bool:
-    """Whether the function that asks was called straight from this module or package."""
-    return f"{sys._getframe(2).f_globals.get('__name__')}.".startswith(f"{module}.")
+def called_by(package: str, within: str = "") -> bool:
+    """Whether the function that asks was called straight from this package, by one whose qualified name starts so."""
+    frame = sys._getframe(2)
+    return frame.f_code.co_qualname.startswith(within) and f"{frame.f_globals.get('__name__')}.".startswith(
+        f"{package}."
+    )

@@ -14,7 +14,6 @@ from .._frozen import FrozenWeight
 from .._quantized import QuantizedWeight
 from .._torch import (
     ORDINARY_TYPES,
-    UNWRAPPING,
     any_autocast,
     refuse_sharing,
     span,
@@ -84,7 +83,7 @@ class PackedWeight(Tensor):
         layout = None if isinstance(matrix, Tensor) else (matrix.shape, matrix.bits, matrix.group_size)
         rest = layout, store.dtype, store.transposed, self.storage_offset(), self.dtype, store.frozen
         # These would become an exported program's parameters, which anyone may write to.
-        prefix = "copy_of_" if store.frozen and called_by(UNWRAPPING) else ""
+        prefix = "copy_of_" if store.frozen and called_by("torch", "UnwrapTensorSubclass.") else ""
         return [prefix + name for name in store.tensors()], rest
 
     @staticmethod
