@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := . plugins/cpu_ref plugins/cpu_simd plugins/triton_kernels plugins/cuda plugins/rocm plugins/liger
+PACKAGES := . plugins/cpu_ref plugins/cpu_simd plugins/onednn plugins/triton_kernels plugins/cuda plugins/rocm plugins/liger
 SIMD_SOURCES := $(wildcard plugins/cpu_simd/*.cmake plugins/cpu_simd/CMakeLists.txt) $(shell find plugins/cpu_simd/csrc -type f)
 # These packages are not on PyPI, and must not be looked for there. With build isolation, each build starts from nothing.
 INSTALL := $(BIN)/python -m pip install -q --no-deps --no-build-isolation
@@ -40,6 +40,7 @@ dist: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.ops
+	$(BIN)/python -m benchmarks.onednn
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.profiles
 	$(BIN)/python -m benchmarks.conformance

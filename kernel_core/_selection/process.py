@@ -17,7 +17,7 @@ from .environment import PREFIX, read_environment
 from .policy import Layer, Policy, ops_named, policy_for
 
 # Settings may name these on a machine that lacks them: that is portable code, not a misspelling.
-FIRST_PARTY = ("cpu_ref", "cpu_simd", "cuda", "liger", "rocm")
+FIRST_PARTY = ("cpu_ref", "cpu_simd", "cuda", "liger", "onednn", "rocm")
 # Settings decide which plugins are imported, so they must know one reference without asking for `Backend.reference`.
 OWN_REFERENCE = FIRST_PARTY[0]
 INSTALL_HINT = "Install the reference backend, kernel-core-cpu-ref (plugins/cpu_ref in kernel-core's repository)."

@@ -99,6 +99,19 @@ def test_overhead_reports_dispatch_and_memory(root):
     assert {"a cache miss adds (us)", "resident memory after 100 of 100 distinct shapes (MB)"} <= figures.keys()
 
 
+def test_onednn_is_timed_on_both_sides_of_its_limits(bench, monkeypatch, capsys):
+    if not torch.cpu.get_capabilities().get("avx2"):
+        pytest.skip("onednn does not run on this CPU")
+    monkeypatch.setattr("benchmarks.onednn.copies_beyond_cache", lambda nbytes: 2)
+    bench("onednn").main(["--weight", "BERT-base up", "--rows", "1", "17", "--rounds", "1", "--json"])
+    few, more, *_ = json.loads(capsys.readouterr().out)["results"]
+    assert few["microseconds"].keys() == more["microseconds"].keys() == {"onednn", "cpu_simd", "torch"}
+    assert (few["picked"].partition("/")[0], more["picked"]) == ("cpu_simd", "onednn/float32")
+    monkeypatch.setattr("benchmarks.onednn._eager", lambda x, weight: 1.01 * x @ weight.T)
+    with pytest.raises(AssertionError, match="torch gave a wrong result"):
+        bench("onednn").main(["--weight", "BERT-base up", "--dtype", "float32"])
+
+
 def test_a_wrong_kernel_or_peer_is_not_timed(bench):
     case, measure = bench("cases").row_wise("rms_norm", 1, 64, torch.float32), bench("measuring").measure
 

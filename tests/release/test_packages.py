@@ -13,7 +13,7 @@ from tests.clean_environment import clean_environment  # noqa: F401
 # ruff: noqa: F811
 pytestmark = [pytest.mark.release, pytest.mark.xdist_group("release")]
 
-BACKENDS = ("cpu_ref", "cpu_simd", "cuda", "liger", "rocm")
+BACKENDS = ("cpu_ref", "cpu_simd", "cuda", "liger", "onednn", "rocm")
 DISTRIBUTIONS = ["kernel_core", *(f"kernel_core_{each}" for each in (*BACKENDS, "triton"))]
 
 MAIN_JOB = """
