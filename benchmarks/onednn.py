@@ -21,13 +21,12 @@ from .harness import Contestant, copies_beyond_cache, describe_machine, machine,
 WEIGHTS = {  # (outputs, inputs)
     "SmolLM2-135M up": (1536, 576),
     "BERT-base up": (3072, 768),
-    "BERT-base down": (768, 3072),
-    "Llama-3.2-1B query": (2048, 2048),
+    "Llama-3.2-3B query": (3072, 3072),
     "Llama-3.2-1B down": (2048, 8192),
     "SmolLM2-135M head": (49_152, 576),
 }
 # Each side of each limit.
-ROWS = {"float32": (1, 16, 17, 24, 32, 128), "bfloat16": (1, 16, 17, 64, 256, 512), "int8": (1, 32, 128, 512)}
+ROWS = {"float32": (1, 16, 17, 20, 32, 128), "bfloat16": (1, 16, 17, 64, 256, 512), "int8": (1, 32, 128, 512)}
 _CHECKED = slice(None, None, 61)  # of the outputs: all of them in float64 would take longer than the timing
 _UNLIMITED = "onednn_unlimited"
 

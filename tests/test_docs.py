@@ -13,6 +13,7 @@ PAGES = [
     "docs/gpu.md",
     "docs/liger.md",
     "docs/models.md",
+    "docs/onednn.md",
     "docs/ops.md",
     "docs/profiles.md",
     "docs/quantization.md",

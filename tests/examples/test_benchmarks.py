@@ -103,7 +103,7 @@ def test_onednn_is_timed_on_both_sides_of_its_limits(bench, monkeypatch, capsys)
     if not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("onednn does not run on this CPU")
     monkeypatch.setattr("benchmarks.onednn.copies_beyond_cache", lambda nbytes: 2)
-    bench("onednn").main(["--weight", "BERT-base up", "--rows", "1", "17", "--rounds", "1", "--json"])
+    bench("onednn").main(["--weight", "Llama-3.2-3B query", "--rows", "1", "17", "--rounds", "1", "--json"])
     few, more, *_ = json.loads(capsys.readouterr().out)["results"]
     assert few["microseconds"].keys() == more["microseconds"].keys() == {"onednn", "cpu_simd", "torch"}
     assert (few["picked"].partition("/")[0], more["picked"]) == ("cpu_simd", "onednn/float32")

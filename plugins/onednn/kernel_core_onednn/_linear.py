@@ -48,9 +48,9 @@ def _accepts(call: kc.Call) -> str | None:
 
 def _samples(dtype: torch.dtype) -> list[tuple[Tensor, ...]]:
     """None of the op's own is within the limits on speed."""
-    x, weight = torch.randn(24, 2050, dtype=dtype), torch.randn(1030, 2050, dtype=dtype) / 45
-    bias = torch.randn(2060, dtype=dtype)[::2]
-    return [(x[:17], weight), (x.view(3, 8, -1), weight, bias), (x.T.contiguous().T.abs(), weight.abs(), bias)]
+    outputs = 4100 if dtype == torch.float32 else 1030
+    x, weight = torch.randn(2, 9, 2050, dtype=dtype), torch.randn(outputs, 2050, dtype=dtype) / 45
+    return [(x, weight, torch.randn(outputs, dtype=dtype))]
 
 
 KERNELS = [

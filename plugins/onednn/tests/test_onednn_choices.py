@@ -5,16 +5,16 @@ import platform
 import kernel_core_onednn
 import pytest
 import torch
+from torch.testing import assert_close
 
 import kernel_core as kc
-from kernel_core.testing import assert_matches
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="this CPU lacks AVX2")
 
 F32, BF16, INT8 = torch.float32, torch.bfloat16, torch.int8
 
 
-def chosen(dtype, rows, shape=(2048, 1024), features=("avx512_bf16", "avx512_vnni"), frozen=True):
+def chosen(dtype, rows, shape=(4096, 2048), features=("avx512_bf16", "avx512_vnni"), frozen=True):
     x = kc.TensorSpec((*rows, shape[1]), dtype=dtype)
     weight = kc.TensorSpec(shape[::-1] if dtype == INT8 else shape, dtype=dtype, frozen=frozen)
     cpu = kc.Device("cpu", features=("avx", "avx2", "f16c", "fma3", *features))
@@ -22,12 +22,13 @@ def chosen(dtype, rows, shape=(2048, 1024), features=("avx512_bf16", "avx512_vnn
 
 
 @pytest.mark.parametrize(
-    ("dtype", "taken", "left"), [(F32, [17, 24], [1, 16, 25]), (BF16, [17, 256], [16, 257]), (INT8, [128, 9999], [127])]
+    ("dtype", "side", "taken", "left"),
+    [(F32, 8192, [17, 20], [1, 16, 21]), (BF16, 2048, [17, 256], [16, 257]), (INT8, 2048, [128, 9999], [127])],
 )
-def test_it_takes_large_frozen_weights_within_its_rows(dtype, taken, left):
-    assert {chosen(dtype, [rows]).backend for rows in taken} == {"onednn"}
+def test_it_takes_large_frozen_weights_within_its_rows(dtype, side, taken, left):
+    assert {chosen(dtype, [rows], (side, 1024)).backend for rows in taken} == {"onednn"}
     others = [chosen(dtype, [rows]) for rows in left]
-    others += [chosen(dtype, taken[:1], shape) for shape in ((2047, 1024), (511, 8192), (8192, 511))]
+    others += [chosen(dtype, taken[:1], shape) for shape in ((side - 1, 1024), (511, 32_768), (32_768, 511))]
     assert {each.backend for each in (*others, chosen(dtype, taken[:1], frozen=False))} == {"cpu_simd"}
 
 
@@ -46,14 +47,14 @@ def test_a_weight_is_packed_once_and_a_block_is_unfused_only_for_its_rows(monkey
     monkeypatch.setattr(
         torch.ops.mkldnn, "_reorder_linear_weight", lambda w, rows: packed.append(w.shape) or reorder(w, rows)
     )
-    x, gain, up, down = torch.randn(24, 1024), torch.ones(1024), torch.randn(2048, 1024), torch.randn(1024, 2048)
+    x, gain, up, down = torch.randn(20, 1024), torch.ones(1024), torch.randn(8192, 1024), torch.randn(1024, 8192)
     frozen = [kc.freeze(each / 40) for each in (up, up, down)]
     unfused = {"linear": "onednn", "mlp_block": "parts"}
-    for rows, ran in ((17, unfused), (1, {"mlp_block": "cpu_simd"}), (24, unfused)):
+    for rows, ran in ((17, unfused), (1, {"mlp_block": "cpu_simd"}), (20, unfused)):
         with kc.trace() as trace:
             result = kc.ops.mlp_block(x[:rows], gain, *frozen)
         assert {each.op: each.backend for each in trace.records if each.op in ("linear", "mlp_block")} == ran
-    assert_matches("mlp_block", result, x, gain, *[each.thaw() for each in frozen])
+    assert_close(result, kc.ops.mlp_block(x, gain, *frozen, backend="cpu_ref"), rtol=1e-4, atol=1e-4)
     assert (packed.count(up.shape), packed.count(down.shape)) == (2, 1)
 
 
