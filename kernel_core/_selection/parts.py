@@ -25,6 +25,8 @@ from .policy import Policy
 from .ranking import ranking, reference_kernel
 
 _FIRST = (-1,)  # a precedence ahead of all others
+# The axes that grow with each token. The body hands these arguments on, so their length changes no other call in it.
+_GROWING = {"attention_block": {"keys": -2, "values": -2, "mask": -1}}
 _PLACES = [
     getattr(torch.Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta")
 ]
@@ -108,7 +110,11 @@ class Parts:
     def calls(self) -> tuple[list[tuple[Choice, Policy]], bool]:
         """What each call of the body would get, nested bodies' too; and whether the body could run to its end."""
         self.was_asked = True
-        request, rehearsal = self._request, _Rehearsal(self._request, self._select)
+        request, tables = self._request, _cache.tables
+        key = None if tables.set_aside else _without_growth(request)
+        if earlier := tables.rankings.get(key):
+            return [self._again(*step) for step in earlier], True
+        rehearsal = _Rehearsal(request, self._select)
         assert request.op.parts is not None
         with plain_modes(gradients=request.needs_grad), without_function_modes():
             try:
@@ -117,7 +123,26 @@ class Parts:
                 raise raised.args[0] from None
             except Exception:  # it reads a value, say. If the fault is its own, the real call will show it
                 return rehearsal.calls, False
+        if key and rehearsal.is_whole:
+            _cache.store(tables.rankings, key, list(zip(rehearsal.calls, rehearsal.requests, strict=True)))
         return rehearsal.calls, rehearsal.is_whole
+
+    def _again(self, call: tuple[Choice, Policy], asked: tuple[Request, dict[str, str]]) -> tuple[Choice, Policy]:
+        """A call from an earlier step of the decoding, with the arguments that have grown since."""
+        request, growing = asked
+        grown = {own: self._request.arguments[name] for own, name in growing.items()}
+        return (self._select(request._replace(arguments=request.arguments | grown)), call[1]) if grown else call
+
+
+def _without_growth(request: Request) -> tuple[object, ...] | None:
+    """What the steps of one decoding have in common, so that one rehearsal serves them all."""
+    if request.op.name not in _GROWING:
+        return None
+    arguments = dict(request.arguments)
+    for name, axis in _GROWING[request.op.name].items():
+        if (spec := arguments[name]) is not None:
+            arguments[name] = spec.shape[:axis], spec.shape[axis:][1:], spec.dtype, spec.requires_grad
+    return PARTS, request.op, *arguments.values(), *request[2:], scope.current_key()
 
 
 def _could_be_packed(op: Op, kernel: Kernel, frozen: set[type]) -> bool:
@@ -136,8 +161,9 @@ class _PluginRaised(Exception):
 class _Rehearsal(torch.overrides.TorchFunctionMode):
     def __init__(self, request: Request, select: Callable[[Request], Choice]) -> None:
         self._request, self._select = request, select
-        self._given: dict[int, tuple[object, TensorSpec | QuantizedSpec]] = {}  # by the id of each stand-in
+        self._given: dict[int, tuple[object, TensorSpec | QuantizedSpec, str]] = {}  # by the id of each stand-in
         self.calls: list[tuple[Choice, Policy]] = []
+        self.requests: list[tuple[Request, dict[str, str]]] = []  # each with the body's names for its growing arguments
         self.is_whole = True
         specs = [each for _, each in items(request.arguments) if isinstance(each, (TensorSpec, QuantizedSpec))]
         self._device = specs[0].device if specs else torch.device(request.device.type)
@@ -162,7 +188,7 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):
             made = made.as_strided(spec.shape, spec.strides, offset)
         else:
             return spec
-        self._given[id(made)] = made, spec
+        self._given[id(made)] = made, spec, name
         return made
 
     def _spec(self, name: str, value: Any) -> Any:
@@ -192,8 +218,12 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):
         arguments = op.checked(op.bind(args, own))
         named = backend_names(kwargs.get("backend"), op.name) or names_for_parts(outer.named)
         needs_grad = torch.is_grad_enabled() and any(each.requires_grad for _, each in tensors(arguments))
+        request = Request(op, map_items(arguments, self._spec), outer.device, needs_grad, None, named)
+        given = {name: self._given[id(each)][2] for name, each in arguments.items() if id(each) in self._given}
+        growing = _GROWING.get(outer.op.name, ())
+        self.requests.append((request, {name: theirs for name, theirs in given.items() if theirs in growing}))
         try:
-            choice = self._choice(Request(op, map_items(arguments, self._spec), outer.device, needs_grad, None, named))
+            choice = self._choice(request)
         except Exception as error:
             raise _PluginRaised(error) from None
         self.calls.append((choice, ranking(op, outer.device, named).policy))

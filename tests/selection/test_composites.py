@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import kernel_core as kc
+from kernel_core._selection.parts import _Rehearsal
 from kernel_core.testing import assert_matches, samples
 
 
@@ -266,3 +267,36 @@ def test_tuned_parts_keep_their_backends_and_are_not_blamed_for_a_kernel(add_bac
         kc.tune(lambda: norm_linear(*CALL), path, progress=False)
     assert list(json.loads(path.read_text())["rejected"]) == ["rms_norm"]
     assert {each.calls for each in trace.records} == {1}
+
+
+def decoding(totals, *, frozen=False):
+    """The backend of attention_block at each length of the cache."""
+    given = dict(samples("attention_block"))["SmolLM2-135M decode"]
+    given["o_weight"] = kc.freeze(given["o_weight"]) if frozen else given["o_weight"]
+    ran = []
+    for total in totals:
+        with kc.trace() as trace:
+            kc.ops.attention_block(**given | {name: given[name][:, :, :total] for name in ("keys", "values")})
+        ran.append(trace.records[-1].backend)
+    return ran
+
+
+def test_a_packing_backend_costs_decoding_one_rehearsal_and_none_without_a_frozen_weight(add_backend, monkeypatch):
+    rehearsals, run = [], _Rehearsal.run
+    monkeypatch.setattr(_Rehearsal, "run", lambda self, *given: rehearsals.append(self) or run(self, *given))
+    declining = kc.Kernel("linear", lambda x, weight: x @ weight, prepare={"weight": torch.t}, accepts=lambda _: False)
+    add_backend("better", declining)
+    assert decoding(range(5, 9)) == ["cpu_simd"] * 4
+    assert not rehearsals
+    assert decoding(range(5, 9), frozen=True) == ["cpu_simd"] * 4
+    assert len(rehearsals) == 1
+
+
+def test_a_rehearsal_that_is_reused_still_follows_the_caches_length_and_the_scope(add_backend):
+    def attend(q, k, v, *, causal=False):
+        return kc.ops.attention(q, k, v, causal=causal, backend="cpu_ref")
+
+    add_backend("better", kc.Kernel("attention", attend, accepts=lambda call: call["k"].shape[2] in (6, 7)))
+    assert decoding(range(5, 9)) == ["cpu_simd", "parts", "parts", "cpu_simd"]
+    with kc.use(kernels=[NORM]):
+        assert decoding([9]) == ["parts"]
