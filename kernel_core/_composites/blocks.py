@@ -172,6 +172,7 @@ def _attention_outputs(given: Arguments) -> list[Output]:
     composite=True,
     outputs=_attention_outputs,
     perturb_inputs=_perturbed,
+    growing={"keys": -2, "values": -2, "mask": -1},
     mutates=("keys", "values"),
     autocast="keep",
     samples=_with_quantized(_ATTENTION, ["a batch decoding", "prefill"], [f"{each}_weight" for each in "qkvo"]),

@@ -20,6 +20,7 @@ def declare(
     name: str,
     *,
     composite: bool = False,
+    growing: Mapping[str, int] | None = None,
     samples: Iterable[Any] | Mapping[str, Any] | Callable[..., Any] | None = None,
     tolerance: object = None,
     mutates: Iterable[str] = (),
@@ -34,6 +35,8 @@ def declare(
     """Make an annotated, deterministic torch function an op named "namespace::name". Its body is the reference.
 
     The body of a `composite` calls other ops. Running it, with those dispatched as usual, is the candidate "parts".
+    `growing` gives the axis along which an argument grows from call to call, as a cache does, and promises that its
+    length changes only those calls of the body that get that very tensor. That makes choosing cheaper.
 
     `samples` are inputs for the conformance suite: a list, a dict by name, or a function (of nothing, or of a dtype)
     that returns either. Each is a tuple of arguments, a dict of them, or a function of `t` that returns one, where
@@ -53,6 +56,10 @@ def declare(
         raise bad_argument("mutates", kind_of(mutates), "names of tensor parameters", of="define_op")
     if not isinstance(composite, bool) or (composite and not body):
         raise bad_argument("composite", kind_of(composite), "False, or True for an op with a body", of="define_op")
+    if growing is not None and not (
+        composite and isinstance(growing, Mapping) and all(type(axis) is int for axis in growing.values())
+    ):
+        raise bad_argument("growing", kind_of(growing), "a composite's dict from arguments to axes", of="define_op")
     functions: dict[str, Any] = dict(
         outputs=outputs, check_data=check_data, slack=slack, perturb_inputs=perturb_inputs, round_inputs=round_inputs
     )
@@ -71,11 +78,15 @@ def declare(
             raise ArgumentError(f"{name}: an annotation cannot be resolved: {error}") from None
         parameters = parameters_of(signature, name)
         _require_tensors("mutates", written, parameters, name)
+        _require_tensors(
+            "growing", growing or (), [each for each in parameters if not each.many and not each.or_quantized], name
+        )
         OPS[name] = Op(
             name,
             declaration=fn,
             body=fn if body and "::" in name else None,  # the built-in references come from a backend
             parts=fn if composite else None,
+            growing=dict(growing or {}),
             parameters=parameters,
             returns=_count_returns(signature.return_annotation, name),
             mutates=written,

@@ -41,6 +41,7 @@ class Op:
     declaration: Callable[..., Any]
     body: Callable[..., Any] | None  # the declaration, if that is the reference
     parts: Callable[..., Any] | None  # the declaration, if the op is a composite
+    growing: Mapping[str, int]
     parameters: tuple[Parameter, ...]
     returns: int
     mutates: tuple[str, ...]

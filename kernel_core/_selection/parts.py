@@ -25,8 +25,6 @@ from .policy import Policy
 from .ranking import ranking, reference_kernel
 
 _FIRST = (-1,)  # a precedence ahead of all others
-# The axes that grow with each token. The body hands these arguments on, so their length changes no other call in it.
-_GROWING = {"attention_block": {"keys": -2, "values": -2, "mask": -1}}
 _PLACES = [
     getattr(torch.Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta")
 ]
@@ -123,7 +121,7 @@ class Parts:
                 raise raised.args[0] from None
             except Exception:  # it reads a value, say. If the fault is its own, the real call will show it
                 return rehearsal.calls, False
-        if key and rehearsal.is_whole:
+        if key and rehearsal.is_whole and len(rehearsal.calls) == len(rehearsal.requests):  # so none was nested
             _cache.store(tables.rankings, key, list(zip(rehearsal.calls, rehearsal.requests, strict=True)))
         return rehearsal.calls, rehearsal.is_whole
 
@@ -136,12 +134,12 @@ class Parts:
 
 def _without_growth(request: Request) -> tuple[object, ...] | None:
     """What the steps of one decoding have in common, so that one rehearsal serves them all."""
-    if request.op.name not in _GROWING:
+    if not request.op.growing:
         return None
     arguments = dict(request.arguments)
-    for name, axis in _GROWING[request.op.name].items():
+    for name, axis in request.op.growing.items():
         if (spec := arguments[name]) is not None:
-            arguments[name] = spec.shape[:axis], spec.shape[axis:][1:], spec.dtype, spec.requires_grad
+            arguments[name] = spec.shape[:axis], spec.shape[axis:][1:], spec.dtype, spec.requires_grad, spec.frozen
     return PARTS, request.op, *arguments.values(), *request[2:], scope.current_key()
 
 
@@ -220,8 +218,7 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):
         needs_grad = torch.is_grad_enabled() and any(each.requires_grad for _, each in tensors(arguments))
         request = Request(op, map_items(arguments, self._spec), outer.device, needs_grad, None, named)
         given = {name: self._given[id(each)][2] for name, each in arguments.items() if id(each) in self._given}
-        growing = _GROWING.get(outer.op.name, ())
-        self.requests.append((request, {name: theirs for name, theirs in given.items() if theirs in growing}))
+        self.requests.append((request, {name: theirs for name, theirs in given.items() if theirs in outer.op.growing}))
         try:
             choice = self._choice(request)
         except Exception as error:

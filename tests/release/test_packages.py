@@ -94,7 +94,7 @@ def test_by_the_readmes_lines(clean_environment, repository):
     clean_environment.shell(f"git clone {repository} clone")
     for line in lines:
         clean_environment.shell(f"python -m {line}", cwd=clean_environment.folder / "clone")
-    assert_main_job_runs_natively(clean_environment, ["cpu_ref", "cpu_simd", "cuda", "rocm"])
+    assert_main_job_runs_natively(clean_environment, ["cpu_ref", "cpu_simd", "cuda", "onednn", "rocm"])
 
 
 def test_the_core_and_the_reference_need_no_compiler(clean_environment, dist):

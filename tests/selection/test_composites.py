@@ -300,3 +300,18 @@ def test_a_rehearsal_that_is_reused_still_follows_the_caches_length_and_the_scop
     assert decoding(range(5, 9)) == ["cpu_simd", "parts", "parts", "cpu_simd"]
     with kc.use(kernels=[NORM]):
         assert decoding([9]) == ["parts"]
+
+
+def test_a_growing_argument_is_ranked_anew_without_running_the_body_again(add_backend):
+    runs = []
+
+    @kc.define_op("fusing::growing", composite=True, growing={"cache": 0})
+    def growing(x: Tensor, cache: Tensor) -> Tensor:
+        runs.append(1)
+        return kc.ops.linear(kc.ops.rms_norm(x), cache)
+
+    add_backend("acme", kc.Kernel(growing, lambda x, cache: x))
+    long_only = kc.Kernel("linear", lambda x, weight: x, accepts=lambda call: call["weight"].shape[0] > 4)
+    add_backend("better", long_only, priority=60)
+    chosen = [kc.explain(growing, CALL[0], torch.ones(rows, 8)).chosen.backend for rows in range(3, 7)]
+    assert (chosen, runs) == (["acme", "acme", "parts", "parts"], [1])

@@ -6,7 +6,7 @@ import re
 import sys
 
 from ..._errors import ArgumentError
-from ..._plugins.records import CPU, REFERENCE, SCOPE, canonical
+from ..._plugins.records import RESERVED, canonical
 from ..._plugins.registry import plugins
 from ..._selection.process import FIRST_PARTY
 
@@ -39,7 +39,7 @@ def _problem(name: str) -> str | None:
 def _taken_by(name: str) -> str | None:
     if keyword.iskeyword(name):
         return "that is a Python keyword"
-    if name in (SCOPE, REFERENCE, CPU):
+    if name in RESERVED:
         return "that name is reserved, with a meaning of its own in backend= and prefer="
     if name in FIRST_PARTY:
         return "that is one of kernel-core's own backends"
