@@ -41,6 +41,7 @@ NEEDED = {
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
         "_top_saved_tensors_default_hooks",
     ),
+    "torch._C._dynamo.eval_frame": ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"),
     "torch._C._profiler": ("_RecordFunctionFast",),
     "torch": ("Tensor._is_zerotensor", "Tensor._make_wrapper_subclass", "_disable_dynamo", "_is_functional_tensor"),
     "torch._library.simple_registry": ("singleton",),
@@ -237,6 +238,14 @@ def run_while_tracing(fn: _F) -> _F:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return fn
+
+
+def never_compile_alone(*functions: Any) -> None:
+    """Dynamo may still inline them. Called from uncompiled code, they and all that they call run as written."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def owns_plain_storage(tensor: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import module_tables
+from .moving import own_packed_weights
 from .packed import LEARNED, PackedWeight, is_frozen
 from .values import Values
 
@@ -34,17 +35,16 @@ def thawing(model: nn.Module, layers: Iterable[nn.Module]) -> Iterator[None]:
     """The reverse. Codes stay codes, and floats become ordinary parameters."""
     with ExitStack() as undo:
         for layer in layers:
-            weight = module_tables(layer)[0].get("weight")
-            if isinstance(weight, PackedWeight):
-                if weight.store.frozen:
-                    undo.callback(_freeze, model, layer, weight.transposed)
-                _thaw(model, layer)
+            for name in list(own_packed_weights(layer)):  # pruning, for one, gives the weight another name
+                if (store := module_tables(layer)[0][name].store).frozen:
+                    undo.callback(_freeze, model, layer, store.transposed, name)
+                _thaw(model, layer, name)
         yield
         undo.pop_all()
 
 
-def _freeze(model: nn.Module, layer: nn.Module, transposed: bool) -> None:
-    weight = module_tables(layer)[0]["weight"]
+def _freeze(model: nn.Module, layer: nn.Module, transposed: bool, name: str = "weight") -> None:
+    weight = module_tables(layer)[0][name]
     learned = weight.requires_grad
     if is_frozen(weight):
         return
@@ -59,8 +59,8 @@ def _freeze(model: nn.Module, layer: nn.Module, transposed: bool) -> None:
     vars(weight)[LEARNED] = learned
 
 
-def _thaw(model: nn.Module, layer: nn.Module) -> None:
-    weight = module_tables(layer)[0]["weight"]
+def _thaw(model: nn.Module, layer: nn.Module, name: str = "weight") -> None:
+    weight = module_tables(layer)[0][name]
     if not isinstance(weight, PackedWeight) or (weight.store.rounded and not weight.store.frozen):
         return
     weight.store.thaw()

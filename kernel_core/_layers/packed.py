@@ -15,6 +15,7 @@ from .._quantized import QuantizedWeight
 from .._torch import (
     ORDINARY_TYPES,
     any_autocast,
+    never_compile_alone,
     refuse_sharing,
     span,
     tree_map_only,
@@ -31,6 +32,7 @@ aten = torch.ops.aten
 BITS = {"int8": 8, "int4": 4}
 # On a frozen parameter: whether it required a gradient before, and so is to require one once it is restored.
 LEARNED = "_learned_before_freezing"
+_SOURCE = "_copied_from"
 _NO_MEMORY = "a {} weight has no float memory to read or share. Use its .clone(), or save its model's state_dict()."
 # Their schemas do not say that they give views.
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
@@ -189,7 +191,11 @@ class PackedWeight(Tensor):
             if isinstance(self, nn.Parameter):
                 self.store.open_to_learn()
             else:  # an alias, such as `weight.detach()`, which leaves the layer as it is
+                vars(self)[_SOURCE] = weakref.ref(self.store) if self.whole and self.store.owner else None
                 self.rebind(Values(self.floats().contiguous(), self.dtype, self.transposed, rounded=self.store.rounded))
+        if name == "_is_param" and (source := vars(self).pop(_SOURCE, None)) and (store := source()):
+            store.open_to_learn()  # `nn.Parameter(weight.data)` is to share the layer's values, and to learn
+            self.rebind(store)
         if name == "requires_grad" and vars(self).get(LEARNED) and not caller("torch", "Module._load_from_state_dict"):
             vars(self)[LEARNED] = False  # the later wish holds
         return super().__setattr__(name, value)
@@ -226,8 +232,9 @@ class PackedWeight(Tensor):
         return (1 << 62 | id(store)) + int(self.storage_offset()) * self.itemsize
 
     def storage(self) -> Any:
-        if self.store.frozen and isinstance(self.store.matrix, Tensor) and called_by("safetensors"):
-            return self.store.matrix.untyped_storage()  # by which it tells tied weights
+        matrix = self.store.matrix
+        if isinstance(matrix, Tensor) and (self.store.is_open or called_by("safetensors") or called_by("accelerate")):
+            return matrix.untyped_storage()  # by which those tell tied weights
         raise RuntimeError(_NO_MEMORY.format(self.store.kind))
 
     def is_shared(self) -> bool:
@@ -281,6 +288,7 @@ class PackedWeight(Tensor):
         return rebuild(*copy.deepcopy(parts, memo))
 
 
+never_compile_alone(PackedWeight.__torch_function__, PackedWeight.__torch_dispatch__)
 refuse_sharing(PackedWeight, _NO_MEMORY.format("frozen or quantized"))
 
 
@@ -356,7 +364,7 @@ class _ReadOnly(np.ndarray[Any, Any]):
         self[...] = value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        for each in options.get("out", ()):
+        for each in inputs[:1] if method == "at" else options.get("out", ()):
             _require_writable(each)
         inputs, options = tree_map_only(_ReadOnly, np.asarray, (inputs, options))
         return getattr(ufunc, method)(*inputs, **options)
@@ -408,6 +416,7 @@ def _on_floats(op: Any, args: Any, kwargs: Any) -> Any:
     """Run the op on floats, and keep those that it changed."""
     floats: dict[Values, Tensor] = {}
     weights: dict[int, PackedWeight] = {}
+    parts: list[tuple[Tensor, tuple[Any, ...]]] = []
     written = {each.store for each in written_by(op, args, kwargs) if isinstance(each, PackedWeight)}
 
     def unpacked(weight: PackedWeight) -> Tensor:
@@ -418,17 +427,36 @@ def _on_floats(op: Any, args: Any, kwargs: Any) -> Any:
         if weight.store not in floats:
             floats[weight.store] = weight.store.floats(lent=weight.store not in written)
         part = weight._within(floats[weight.store])
+        part = part.detach() if weight.store in written else part  # `out=` may resize it
         weights[id(part)] = weight
+        parts.append((part, _geometry(part)))
         return part
+
+    def returned(tensor: Tensor) -> Tensor:
+        """A sparse tensor, for one, may be built on the memory that it was given."""
+        lent = [each.untyped_storage() for store, each in floats.items() if store.frozen]
+        if id(tensor) in weights or not lent or type(tensor) is not Tensor:
+            return weights.get(id(tensor), tensor)
+        return (
+            tensor.clone()
+            if tensor.layout != torch.strided or any(tensor.untyped_storage() is each for each in lent)
+            else tensor
+        )
 
     plain_args, plain_kwargs = tree_map_only(PackedWeight, unpacked, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
+    for part, geometry in parts if written else ():
+        if _geometry(part) != geometry:
+            kind = weights[id(part)].store.kind
+            raise RuntimeError(
+                f"out= cannot change the shape of a {kind} weight from {list(geometry[0])} to {list(part.shape)}"
+            )
     changed = [store for store in written if _differs(store, floats[store])]
     for store in changed:
         store.require_room(floats[store])
     for store in changed:
         store.keep_floats(floats[store])
-    return tree_map_only(Tensor, lambda each: weights.get(id(each), each), result)
+    return tree_map_only(Tensor, returned, result)
 
 
 def _differs(store: Values, floats: Tensor) -> bool:

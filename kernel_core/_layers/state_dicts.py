@@ -18,7 +18,7 @@ from .._errors import ArgumentError
 from .._frozen import FrozenWeight
 from .._quantized import QuantizedWeight, quantize
 from .._specs import dtype_name
-from .._torch import state_hook_tables
+from .._torch import module_tables, state_hook_tables
 from ..stored import stored
 from .callers import caller
 from .packed import PackedWeight, codes_of, is_frozen
@@ -133,7 +133,12 @@ def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: d
         if isinstance(weight, PackedWeight) and weight.whole:
             if metadata.get("assign_to_params_buffers"):
                 dtype = matrix.dtype if isinstance(matrix, Tensor) else weight.dtype
-                weight.rebind(weight.store.holding(matrix, dtype))
+                weight = _assigned(
+                    module,
+                    [key.removeprefix(prefix) for key in names[weight]],
+                    weight,
+                    weight.store.holding(matrix, dtype),
+                )
             else:
                 weight.store.overwrite(matrix)
             matrix = weight
@@ -141,6 +146,17 @@ def load_hook(module: nn.Module, state: dict[str, Any], prefix: str, metadata: d
             state[key] = matrix
             for suffix in filter(None, SUFFIXES.values()):
                 state.pop(key + suffix, None)
+
+
+def _assigned(module: nn.Module, names: list[str], old: PackedWeight, store: Values) -> Tensor:
+    """A new parameter, as torch makes one: a layer outside `module` that was tied to the old one keeps that."""
+    with torch.inference_mode(False):
+        new = nn.Parameter(PackedWeight(store), old.requires_grad)
+    vars(new).update(old._marks())
+    for name in names:
+        path, _, last = name.rpartition(".")
+        module_tables(module.get_submodule(path))[0][last] = new
+    return new
 
 
 def _gather(earlier: dict[str, Tensor], state: dict[str, Any], key: str) -> list[str]:

@@ -341,3 +341,62 @@ def test_in_shared_memory_no_process_can_change_it(run_python):
         assert ours.poll(100)
         assert ours.recv() == expected == [refuses(forked), refuses(sent)]
     """)
+
+
+def test_a_parameter_made_of_its_data_shares_its_values(packing):
+    layer, _, x = pair()
+    layer(x)
+    with pytest.warns(UserWarning, match="a frozen weight is to learn"):
+        other = nn.Parameter(layer.weight.data)
+    with torch.no_grad():
+        other.zero_()
+        assert_close(layer(x), layer.bias.expand(*x.shape[:-1], 50))
+
+
+def test_out_cannot_reshape_it_and_no_result_shares_its_memory(layers):
+    layer, twin, x = layers
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with pytest.raises(RuntimeError, match="out= cannot change the shape of a frozen"):
+            torch.add(torch.ones(4, 40), 1, out=layer.weight.data)
+        torch.sparse_csr_tensor(torch.arange(51) * 40, torch.arange(40).repeat(50), layer.weight.data.view(-1)).mul_(2)
+    with pytest.raises(ValueError, match="read-only copy"):
+        np.add.at(layer.weight.numpy(), (0, 0), 5)
+    assert torch.equal(layer.weight.clone(), twin.weight)
+    assert_close(layer(x), twin(x))
+
+
+def test_assigning_to_one_layer_of_a_tie_leaves_the_other():
+    model = nn.Sequential(nn.Embedding(50, 40), nn.Linear(40, 50, bias=False))
+    model[1].weight = model[0].weight
+    before = model[0].weight.detach().clone()
+    kc.kernelize(model, freeze=True)[1].load_state_dict({"weight": torch.zeros(50, 40)}, assign=True)
+    assert torch.equal(model[0].weight.clone(), before)
+    assert not model(torch.arange(3)).any()
+
+
+def test_accelerate_saves_it(tmp_path):
+    from accelerate import Accelerator
+    from safetensors.torch import load_file
+
+    layer, twin, _ = pair()
+    Accelerator(cpu=True).save_model(layer, tmp_path)
+    assert_close(load_file(tmp_path / "model.safetensors"), dict(twin.state_dict()))
+
+
+def test_restore_thaws_a_pruned_layer():
+    layer = kc.restore(prune.l1_unstructured(pair()[0], "weight", 0.5))
+    assert type(layer.weight_orig) is nn.Parameter
+
+
+@pytest.mark.slow
+def test_a_view_of_it_may_cross_a_graph_break(layers):
+    layer, twin, x = layers
+
+    def step(layer):
+        weight = layer.weight.T
+        torch._dynamo.graph_break()
+        return layer(x), weight + 0
+
+    torch.compiler.reset()
+    assert_close(torch.compile(step, backend="aot_eager")(layer), step(twin))
