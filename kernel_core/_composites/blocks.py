@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any, Unpack
 
 import torch
-from torch.nn.functional import pad
 
 from .._calling.dispatch import entry_point
 from .._errors import bad_argument
@@ -28,7 +27,6 @@ from .._ops.declaration import declare
 from .._ops.op import OPS, Output
 from .._ops.parameters import A, Floats, FloatsOf, Options
 from .._ops.samples import Inputs, Samples, having, quantized, sized
-from .._ops.tolerance import arithmetic_step
 from .._quantized import QuantizedWeight
 
 # A signature says what callers may give. A body gets tensors.
@@ -36,30 +34,6 @@ from .._quantized import QuantizedWeight
 
 ops = SimpleNamespace(**{name: entry_point(OPS[name]) for name in builtin.__all__})
 Matrix = Floats | QuantizedWeight
-
-
-def _perturbed(arguments: Arguments, dtype: torch.dtype, generator: torch.Generator) -> Arguments:
-    """Each weight, bias and table moved at random by as much as rounding may move the term that it is part of.
-
-    A block's later stages amplify the errors of its earlier ones by amounts that no short formula bounds, so the
-    reference is asked what errors of this size do.
-    """
-    moved = dict(arguments)
-    for name, value in arguments.items():
-        if name in ("x", "keys", "values", "mask") or not isinstance(value, (torch.Tensor, QuantizedWeight)):
-            continue
-        # A sum drifts as in `dot_product_slack`; 16-bit kernels may also round between stages.
-        size = arithmetic_step(dtype) * (2 + value.shape[-1] ** 0.5 / 4) + torch.finfo(dtype).eps / 2
-        dense = value.dequantize(torch.float64) if isinstance(value, QuantizedWeight) else value
-        deviation = size * dense.abs()
-        if isinstance(value, QuantizedWeight) and arguments["quantize_input"] and dense.numel():
-            # A group's largest input sets a step, max / 127, whose uniform errors meet every weight of the group. That
-            # input's own weight may be tiny, as in real models, so each weight moves in proportion to the group's norm.
-            group, width = value.group_size, dense.shape[1]
-            norms = pad(dense, (0, -width % group)).unflatten(1, (-1, group)).norm(dim=-1)
-            deviation += norms.repeat_interleave(group, 1)[:, :width] / (127 * 12**0.5)
-        moved[name] = dense + deviation * torch.randn(dense.shape, generator=generator, device="cpu")
-    return moved
 
 
 def _projection(t: Inputs, outputs: int, inputs: int) -> torch.Tensor:
@@ -79,7 +53,9 @@ def _with_quantized(dense: Samples, few: list[str], projections: list[str]) -> S
     return samples
 
 
-def _layer(t: Inputs, seq: int, total: int, sizes: tuple[int, int, int, int, int] = (2, 40, 4, 2, 16)) -> Arguments:
+def layer_sample(
+    t: Inputs, seq: int, total: int, sizes: tuple[int, int, int, int, int] = (2, 40, 4, 2, 16)
+) -> Arguments:
     """The cache is a view of a longer buffer, and the places to be written hold NaN."""
     batch, hidden, heads, key_heads, dim = sizes
     keys, values = (t(batch, key_heads, total + 3, dim) for _ in "kv")
@@ -104,30 +80,34 @@ def _biases(t: Inputs) -> Arguments:
 def _padded(t: Inputs) -> Arguments:
     """The first sample's first three tokens are padding, and so see no key."""
     mask = having(torch.ones(2, 1, 1, 7, dtype=torch.bool, device="cpu"), False, (0, ..., slice(3)))
-    return dict(_layer(t, 7, 7), mask=mask, **tables(t, 2, 7, 8))
+    return dict(layer_sample(t, 7, 7), mask=mask, **tables(t, 2, 7, 8))
 
 
 _ATTENTION: Samples = {
-    "SmolLM2-135M decode": lambda t: _layer(t, 1, 300, (1, 576, 9, 3, 64)),
-    "prefill": lambda t: _layer(t, 70, 70, (1, 96, 6, 2, 32)),
-    "a batch decoding": lambda t: dict(_layer(t, 1, 9, (5, 72, 4, 2, 16)), **tables(t, 5, 1, 8)),
-    "a prompt after a cache": lambda t: _layer(t, 5, 22),
+    "SmolLM2-135M decode": lambda t: layer_sample(t, 1, 300, (1, 576, 9, 3, 64)),
+    "prefill": lambda t: layer_sample(t, 70, 70, (1, 96, 6, 2, 32)),
+    "a batch decoding": lambda t: dict(layer_sample(t, 1, 9, (5, 72, 4, 2, 16)), **tables(t, 5, 1, 8)),
+    "a prompt after a cache": lambda t: layer_sample(t, 5, 22),
     "left padding": _padded,
-    "additive mask": lambda t: dict(_layer(t, 3, 9), mask=t(2, 4, 3, 9)),
-    "Qwen2 biases": lambda t: dict(_layer(t, 3, 9), **_biases(t)),
-    "Qwen3 head norms": lambda t: dict(_layer(t, 3, 9), q_norm=t(16, mean=1), k_norm=t(16, mean=1), eps=0.1),
-    "Mistral window": lambda t: dict(_layer(t, 9, 30), window=5, scale=0.4),
-    "partial rotation": lambda t: dict(_layer(t, 3, 9), **tables(t, 1, 3, 3, dtype=t.other)),
-    "odd sizes": lambda t: _layer(t, 3, 4, (1, 37, 3, 3, 7)),
-    "strided input": lambda t: dict(_layer(t, 3, 9), x=t(3, 2, 80).transpose(0, 1)[..., ::2], norm_weight=t(80)[::2]),
-    "a transposed cache": lambda t: dict(_layer(t, 3, 9), keys=t(2, 2, 16, 9).mT, values=t(9, 2, 2, 16).movedim(0, 2)),
-    "transposed weights": lambda t: dict(_layer(t, 3, 9), q_weight=t(40, 64, scale=0.15).T),
-    "weights of another dtype": lambda t: dict(_layer(t, 3, 9), k_weight=t(32, 40, scale=0.15, dtype=t.other)),
-    "large inputs": lambda t: dict(_layer(t, 3, 9), x=t(2, 3, 40, scale=3000)),
-    "zero tokens": lambda t: _layer(t, 0, 4),
-    "zero samples": lambda t: _layer(t, 2, 4, (0, 40, 4, 2, 16)),
-    "NaN": lambda t: dict(_layer(t, 1, 4), x=having(t(2, 1, 40), nan, (1, 0, 39))),
-    **sized("tokens", lambda t, n: _layer(t, n, n + 2, (1, 32, 2, 1, 16)), (1, 2, 4, 7, 17, 33)),
+    "additive mask": lambda t: dict(layer_sample(t, 3, 9), mask=t(2, 4, 3, 9)),
+    "Qwen2 biases": lambda t: dict(layer_sample(t, 3, 9), **_biases(t)),
+    "Qwen3 head norms": lambda t: dict(layer_sample(t, 3, 9), q_norm=t(16, mean=1), k_norm=t(16, mean=1), eps=0.1),
+    "Mistral window": lambda t: dict(layer_sample(t, 9, 30), window=5, scale=0.4),
+    "partial rotation": lambda t: dict(layer_sample(t, 3, 9), **tables(t, 1, 3, 3, dtype=t.other)),
+    "odd sizes": lambda t: layer_sample(t, 3, 4, (1, 37, 3, 3, 7)),
+    "strided input": lambda t: dict(
+        layer_sample(t, 3, 9), x=t(3, 2, 80).transpose(0, 1)[..., ::2], norm_weight=t(80)[::2]
+    ),
+    "a transposed cache": lambda t: dict(
+        layer_sample(t, 3, 9), keys=t(2, 2, 16, 9).mT, values=t(9, 2, 2, 16).movedim(0, 2)
+    ),
+    "transposed weights": lambda t: dict(layer_sample(t, 3, 9), q_weight=t(40, 64, scale=0.15).T),
+    "weights of another dtype": lambda t: dict(layer_sample(t, 3, 9), k_weight=t(32, 40, scale=0.15, dtype=t.other)),
+    "large inputs": lambda t: dict(layer_sample(t, 3, 9), x=t(2, 3, 40, scale=3000)),
+    "zero tokens": lambda t: layer_sample(t, 0, 4),
+    "zero samples": lambda t: layer_sample(t, 2, 4, (0, 40, 4, 2, 16)),
+    "NaN": lambda t: dict(layer_sample(t, 1, 4), x=having(t(2, 1, 40), nan, (1, 0, 39))),
+    **sized("tokens", lambda t, n: layer_sample(t, n, n + 2, (1, 32, 2, 1, 16)), (1, 2, 4, 7, 17, 33)),
 }
 
 
@@ -171,7 +151,6 @@ def _attention_outputs(given: Arguments) -> list[Output]:
     "attention_block",
     composite=True,
     outputs=_attention_outputs,
-    perturb_inputs=_perturbed,
     growing={"keys": -2, "values": -2, "mask": -1},
     mutates=("keys", "values"),
     autocast="keep",
@@ -221,28 +200,28 @@ def attention_block(
     return _plus(_project(attended.transpose(1, 2).flatten(2), o_weight, o_bias, quantize_input), x)
 
 
-def _mlp(t: Inputs, rows: int, hidden: int = 40, inner: int = 72, **others: Any) -> Arguments:
+def mlp_sample(t: Inputs, rows: int, hidden: int = 40, inner: int = 72, **others: Any) -> Arguments:
     weights = {f"{name}_weight": _projection(t, inner, hidden) for name in ("gate", "up")}
     weights |= dict(norm_weight=t(hidden, scale=0.2, mean=1), down_weight=_projection(t, hidden, inner))
     return dict(x=t(rows, hidden), **weights) | others
 
 
 _MLP: Samples = {
-    "SmolLM2-135M decode": lambda t: _mlp(t, 1, 576, 1536),
-    "prefill": lambda t: _mlp(t, 1, 96, 352, x=t(2, 35, 96)),
-    "a batch decoding": lambda t: _mlp(t, 5),
-    "gelu": lambda t: _mlp(t, 3, activation="gelu", eps=0.1),
-    "gelu_tanh": lambda t: _mlp(t, 3, activation="gelu_tanh"),
-    "one dimension": lambda t: _mlp(t, 1, x=t(40)),
-    "strided input": lambda t: _mlp(t, 3, x=t(40, 3).T, norm_weight=t(80)[::2]),
-    "transposed weights": lambda t: _mlp(t, 3, up_weight=t(40, 72, scale=0.15).T),
-    "weights of another dtype": lambda t: _mlp(t, 3, down_weight=t(40, 72, scale=0.1, dtype=t.other)),
-    "an outlier feature": lambda t: _mlp(t, 3, x=having(t(3, 40), 2000, (..., 7))),
-    "zero rows": lambda t: _mlp(t, 0),
-    "zero inner features": lambda t: _mlp(t, 3, 40, 0),
-    "NaN": lambda t: _mlp(t, 3, x=having(t(3, 40), nan, (1, 39))),
-    **sized("inner features", lambda t, n: _mlp(t, 2, 33, n), (1, 15, 17, 33, 129)),
-    **sized("rows", lambda t, n: _mlp(t, n), (1, 2, 4, 7, 17, 130)),
+    "SmolLM2-135M decode": lambda t: mlp_sample(t, 1, 576, 1536),
+    "prefill": lambda t: mlp_sample(t, 1, 96, 352, x=t(2, 35, 96)),
+    "a batch decoding": lambda t: mlp_sample(t, 5),
+    "gelu": lambda t: mlp_sample(t, 3, activation="gelu", eps=0.1),
+    "gelu_tanh": lambda t: mlp_sample(t, 3, activation="gelu_tanh"),
+    "one dimension": lambda t: mlp_sample(t, 1, x=t(40)),
+    "strided input": lambda t: mlp_sample(t, 3, x=t(40, 3).T, norm_weight=t(80)[::2]),
+    "transposed weights": lambda t: mlp_sample(t, 3, up_weight=t(40, 72, scale=0.15).T),
+    "weights of another dtype": lambda t: mlp_sample(t, 3, down_weight=t(40, 72, scale=0.1, dtype=t.other)),
+    "an outlier feature": lambda t: mlp_sample(t, 3, x=having(t(3, 40), 2000, (..., 7))),
+    "zero rows": lambda t: mlp_sample(t, 0),
+    "zero inner features": lambda t: mlp_sample(t, 3, 40, 0),
+    "NaN": lambda t: mlp_sample(t, 3, x=having(t(3, 40), nan, (1, 39))),
+    **sized("inner features", lambda t, n: mlp_sample(t, 2, 33, n), (1, 15, 17, 33, 129)),
+    **sized("rows", lambda t, n: mlp_sample(t, n), (1, 2, 4, 7, 17, 130)),
 }
 
 
@@ -261,7 +240,6 @@ def _mlp_outputs(given: Arguments) -> list[Output]:
     "mlp_block",
     composite=True,
     outputs=_mlp_outputs,
-    perturb_inputs=_perturbed,
     autocast="keep",
     samples=_with_quantized(_MLP, ["a batch decoding", "prefill"], ["gate_weight", "up_weight", "down_weight"]),
 )

@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 import torch
 
+from .._ops.op import Op
 from .._specs import dtype_name
+
+
+class Gain(NamedTuple):
+    """The sum of an output's errors times `weights` is the share by which `term` is too large."""
+
+    term: str
+    weights: torch.Tensor
+    allowed: float
 
 
 class Expected(NamedTuple):
@@ -13,6 +22,15 @@ class Expected(NamedTuple):
     values: torch.Tensor
     dtype: torch.dtype
     allowed: torch.Tensor | float
+    gains: tuple[Gain, ...] = ()
+
+
+def expectation(op: Op, values: torch.Tensor, dtype: torch.dtype, slack: torch.Tensor | float) -> Expected:
+    tolerance = op.tolerance.get(dtype.to_real() if dtype.is_complex else dtype)
+    if tolerance is None:  # integers are exact
+        return Expected(values, dtype, 0.0)
+    slack = slack.nan_to_num(0, 0, 0) if isinstance(slack, torch.Tensor) else slack
+    return Expected(values, dtype, tolerance.atol + tolerance.rtol * values.abs().nan_to_num(0, 0, 0) + slack)
 
 
 def wrong_form(output: object, expected: Expected, *, contiguous: bool = True) -> str | None:
@@ -28,6 +46,18 @@ def wrong_form(output: object, expected: Expected, *, contiguous: bool = True) -
 
 
 def wrong_values(output: torch.Tensor, expected: Expected) -> str | None:
+    return _wrong_elements(output, expected) or _wrong_gain(output, expected)
+
+
+def _wrong_gain(output: torch.Tensor, expected: Expected) -> str | None:
+    for term, weights, allowed in expected.gains:
+        share = float(((output.detach().to(weights) - expected.values).nan_to_num(0, 0, 0) * weights).sum())
+        if abs(share) > allowed:
+            return f"as a whole, {term} is {abs(share):.1%} too {'large' if share > 0 else 'small'} (allowed {allowed:.1%})"
+    return None
+
+
+def _wrong_elements(output: torch.Tensor, expected: Expected) -> str | None:
     """The number of wrong elements, and the place and size of the worst."""
     true, allowed = expected.values, expected.allowed
     got = output.detach().to(true)

@@ -17,7 +17,7 @@ from .memory import copies_on_cpu
 @dataclass(frozen=True)
 class Gradients:
     incoming: dict[int, torch.Tensor]  # by the index of each output that has a gradient
-    expected: list[Expected]  # in the order of `leaves`
+    expected: list[tuple[str, Expected]]  # with each parameter's name, in the order of `leaves`
 
 
 def leaves(arguments: Arguments, of: Collection[str]) -> list[tuple[str, torch.Tensor]]:
@@ -52,9 +52,9 @@ def expected_gradients(op: Op, arguments: Arguments, of: tuple[str, ...]) -> Gra
     atol = max((op.tolerance[each].atol for each in dtypes), default=0.0)
     floor = max(map(_peak, incoming.values())) / 8  # for gradients that cancel to nothing
     expected = []
-    for mine, true in zip(owns, trues, strict=True):
+    for (name, _), mine, true in zip(leaves(own, of), owns, trues, strict=True):
         allowed = atol + rtol * (_peak(true) + floor) + 8 * _peak(mine - true)
-        expected.append(Expected(true, mine.dtype, allowed))
+        expected.append((name, Expected(true, mine.dtype, allowed)))
     return Gradients(incoming, expected)
 
 

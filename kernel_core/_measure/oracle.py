@@ -5,14 +5,13 @@ from functools import cached_property
 import torch
 
 from .._errors import ArgumentError, KernelCoreError, summary_of
-from .._ops.arguments import Arguments, as_outputs, tensors
+from .._ops.arguments import Arguments, as_outputs, tensors, written
 from .._ops.op import Op
 from .._selection.ranking import reference_kernel
-from .comparison import Expected
+from .comparison import Expected, expectation
 from .gradients import Gradients, expected_gradients
 from .memory import copies_on_cpu, overlap
-
-_DRAWS = 8
+from .propagation import with_errors_of_parts
 
 
 class Truth:
@@ -33,12 +32,11 @@ class Truth:
                 dtypes = [each.dtype for each in as_outputs(reference(**copies_on_cpu(arguments)))]
             wide = copies_on_cpu(op.round_inputs(arguments) if op.round_inputs else arguments, widen=True)
             slacks = [op.slack(wide, dtype) if op.slack else 0.0 for dtype in dtypes]
-            results = as_outputs(reference(**wide)) + written(op, wide)
-            dtypes += [each.dtype for each in written(op, arguments)]
+            results = as_outputs(reference(**wide)) + written(op.mutates, wide)
+            dtypes += [each.dtype for each in written(op.mutates, arguments)]
             slacks += [0.0] * (len(results) - len(slacks))
-            if op.perturb_inputs:
-                slacks = _slacks_by_perturbing(op, arguments, results, dtypes[0])
-        return [_expectation(op, *each) for each in zip(results, dtypes, slacks, strict=True)]
+            found = [expectation(op, *each) for each in zip(results, dtypes, slacks, strict=True)]
+            return with_errors_of_parts(op, arguments, found) if op.parts else found
 
     @cached_property
     def may_alias(self) -> bool:
@@ -69,31 +67,3 @@ def truth_of(op: Op, arguments: Arguments) -> Truth:
     except Exception as error:  # a plugin's op may have no checks but those of its body
         raise ArgumentError(f"{op.name}: its reference cannot run these arguments: {summary_of(error)}") from None
     return truth
-
-
-def written(op: Op, arguments: Arguments) -> list[torch.Tensor]:
-    return [tensor for name, tensor in tensors(arguments) if name in op.mutates]
-
-
-def _slacks_by_perturbing(
-    op: Op, arguments: Arguments, results: list[torch.Tensor], dtype: torch.dtype
-) -> list[torch.Tensor | float]:
-    """Six deviations of what rounding does to each element, or to its row where a few draws happened to miss it."""
-    assert op.perturb_inputs is not None
-    reference, generator = reference_kernel(op).kernel.fn, torch.Generator().manual_seed(0)
-    variances = [torch.zeros_like(each) for each in results]
-    for _ in range(_DRAWS):
-        moved = op.perturb_inputs(copies_on_cpu(arguments, widen=True), dtype, generator)
-        others = as_outputs(reference(**moved)) + written(op, moved)
-        for variance, result, other in zip(variances, results, others, strict=True):
-            variance += (other - result).square() / _DRAWS
-    # An element's own variance rests on few draws, so it counts twice.
-    return [6 * torch.maximum(2 * each, each.mean(-1, keepdim=True)).sqrt() for each in variances]
-
-
-def _expectation(op: Op, values: torch.Tensor, dtype: torch.dtype, slack: torch.Tensor | float) -> Expected:
-    tolerance = op.tolerance.get(dtype.to_real() if dtype.is_complex else dtype)
-    if tolerance is None:  # integers are exact
-        return Expected(values, dtype, 0.0)
-    slack = slack.nan_to_num(0, 0, 0) if isinstance(slack, torch.Tensor) else slack
-    return Expected(values, dtype, tolerance.atol + tolerance.rtol * values.abs().nan_to_num(0, 0, 0) + slack)

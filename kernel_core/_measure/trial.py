@@ -11,11 +11,11 @@ from torch.autograd.graph import get_gradient_edge
 from .._calling.dispatch import entry_point
 from .._calling.queries import explain
 from .._errors import NoKernelError, summary_of
-from .._ops.arguments import Arguments, as_outputs, tensors
+from .._ops.arguments import Arguments, as_outputs, tensors, written
 from .comparison import wrong_form, wrong_values
 from .gradients import Gradients, leaves, trainable
 from .memory import copies_with_layout, overlap, same
-from .oracle import Truth, written
+from .oracle import Truth
 
 
 class Declined(Exception):
@@ -113,7 +113,7 @@ class Trial:
             raise
         results = results_of(self.truth, result)
         _require("memory", inputs.damage(self.op.mutates, results))
-        return Run(inputs, results + written(self.op, inputs.arguments))
+        return Run(inputs, results + written(self.op.mutates, inputs.arguments))
 
     @contextmanager
     def running(self, inputs: Copies) -> Iterator[None]:
@@ -151,20 +151,28 @@ class Trial:
     def check_gradients(
         self, run: Run, of: tuple[str, ...], wanted: Gradients, incoming: Copies, how: str = ""
     ) -> None:
-        for index in wanted.incoming:
-            if not run.outputs[index].requires_grad:
+        """`wanted` may be for more inputs than `of`, which then need not reach every output."""
+        expectations = [each for name, each in wanted.expected if name in of]
+        given = dict(zip(wanted.incoming, incoming.arguments.values(), strict=True))
+        for index in [each for each in given if not run.outputs[each].requires_grad]:
+            if len(expectations) == len(wanted.expected):
                 raise Fault("gradient", f"output {index} has no gradient, though the kernel is declared differentiable")
+            del given[index]
         inputs, kept = leaves(run.inputs.arguments, of), [each.detach().clone() for each in run.outputs]
         # Given tensors, `grad` would pass through the mode that guards allocations, which is off for what it calls.
-        ends = [get_gradient_edge(run.outputs[index]) for index in wanted.incoming]
+        ends = [get_gradient_edge(run.outputs[index]) for index in given]
         starts = [get_gradient_edge(each) for _, each in inputs]
         with self.running(run.inputs):
-            found = torch.autograd.grad(ends, starts, list(incoming.arguments.values()), allow_unused=True)
+            found = (
+                torch.autograd.grad(ends, starts, [*given.values()], allow_unused=True)
+                if ends
+                else [None] * len(starts)
+            )
         damage = run.inputs.damage(self.op.mutates) or incoming.damage()
         _require(
             "memory", damage or (None if all(map(same, kept, run.outputs)) else "it wrote to an output"), "backward"
         )
-        for (name, _), gradient, expected in zip(inputs, found, wanted.expected, strict=True):
+        for (name, _), gradient, expected in zip(inputs, found, expectations, strict=True):
             gradient = torch.zeros_like(expected.values) if gradient is None else gradient
             _require("gradient", wrong_values(gradient, expected), f"the gradient of '{name}'{how}")
 

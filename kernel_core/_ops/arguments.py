@@ -1,6 +1,6 @@
 """Reaching the tensors inside an op's arguments: plain ones, and those in lists and in quantized or frozen weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +35,10 @@ def tensors(arguments: Mapping[str, Any], *, packed: bool = False) -> list[tuple
 
 def tensors_of(arguments: Mapping[Any, Any]) -> list[Tensor]:
     return [each for _, each in tensors(arguments, packed=True)]
+
+
+def written(mutates: Collection[str], arguments: Mapping[str, Any]) -> list[Tensor]:
+    return [tensor for name, tensor in tensors(arguments) if name in mutates]
 
 
 def as_outputs(result: Any) -> list[Any]:

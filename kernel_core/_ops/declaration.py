@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from .._errors import ArgumentError, as_list, bad_argument, kind_of
 from .arguments import Arguments
-from .op import OPS, Autocast, Op, Outputs, Perturbation, Slack
+from .op import OPS, Autocast, Op, Outputs, Slack
 from .parameters import Parameter, is_tensor_hint, parameters_of
 from .samples import declared_samples
 from .tolerance import declared_tolerance
@@ -28,7 +28,6 @@ def declare(
     outputs: Outputs | None = None,
     check_data: Callable[[Arguments], None] | None = None,
     slack: Slack | None = None,
-    perturb_inputs: Perturbation | None = None,
     round_inputs: Callable[[Arguments], Arguments] | None = None,
     body: bool = True,
 ) -> Callable[[_F], _F]:
@@ -44,12 +43,11 @@ def declare(
     `mutates` names the tensors that the op writes to. `autocast` is a rule for all floating arguments, or (rule,
     names), or (rule, names, the aten op whose widening it follows); without it, the reference serves such calls.
 
-    The next five take the arguments as a dict. `outputs` raises `ArgumentError` if their shapes and dtypes do not fit,
+    The next four take the arguments as a dict. `outputs` raises `ArgumentError` if their shapes and dtypes do not fit,
     and returns a (shape, dtype) for each result; of tensors or specs alike, it reads `shape`, `ndim` and `dtype`.
-    `check_data` looks at their values, on a CPU. For the oracle, in
-    float64: `slack` gives the absolute error that they justify beyond the tolerance; for a chain of steps,
-    `perturb_inputs` instead adds random errors as large as a kernel's own; and `round_inputs` performs a rounding that
-    is part of the op's meaning. With `body=False` the function is a signature, and a reference backend defines it.
+    `check_data` looks at their values, on a CPU. For the oracle, in float64: `slack` gives the absolute error that they
+    justify beyond the tolerance, which a composite also gets from its parts; and `round_inputs` performs a rounding
+    that is part of the op's meaning. With `body=False` the function is a signature, and a reference backend defines it.
     """
     written = tuple(as_list(mutates or ()))
     if not all(isinstance(each, str) for each in written):
@@ -60,9 +58,7 @@ def declare(
         composite and isinstance(growing, Mapping) and all(type(axis) is int for axis in growing.values())
     ):
         raise bad_argument("growing", kind_of(growing), "a composite's dict from arguments to axes", of="define_op")
-    functions: dict[str, Any] = dict(
-        outputs=outputs, check_data=check_data, slack=slack, perturb_inputs=perturb_inputs, round_inputs=round_inputs
-    )
+    functions: dict[str, Any] = dict(outputs=outputs, check_data=check_data, slack=slack, round_inputs=round_inputs)
     for option, given in functions.items():
         if not callable(given) and (given is not None or (option == "outputs" and not body)):
             raise bad_argument(option, kind_of(given), "a function of the arguments", of="define_op")

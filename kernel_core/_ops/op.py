@@ -17,7 +17,6 @@ from .tolerance import Tolerance
 Output = tuple[tuple[int, ...], torch.dtype]
 Outputs = Callable[[Arguments], list[Output]]
 Slack = Callable[[Arguments, torch.dtype], torch.Tensor | float]
-Perturbation = Callable[[Arguments, torch.dtype, torch.Generator], Arguments]
 
 
 class Autocast(NamedTuple):
@@ -51,7 +50,6 @@ class Op:
     outputs: Outputs | None
     check_data: Callable[[Arguments], None] | None
     slack: Slack | None
-    perturb_inputs: Perturbation | None
     round_inputs: Callable[[Arguments], Arguments] | None
 
     def __repr__(self) -> str:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 import torch
 
+from .._frozen import freeze
 from .._measure.memory import spread
 from .._measure.oracle import Truth
 from .._ops.arguments import Arguments, map_tensors, tensors
@@ -14,9 +16,13 @@ from .._ops.samples import Inputs, declared_samples
 from .._plugins.records import Kernel
 from .._plugins.registration import Registered
 from .._specs import dtype_name
+from ._combinations import combinations_in, space_of_samples
+from ._history import is_valid
+from ._spaces import SPACES
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SMALL = 10_000  # elements in all of a sample's tensors
+_THOROUGH_EVERY = 6  # of a built-in op's samples; its combinations all are
 _SPREAD = ", with gaps"
 
 
@@ -26,6 +32,8 @@ class Case:
     arguments: Arguments  # on the CPU, bound and checked; kernels get copies
     truth: Truth
     with_gradients: bool
+    thorough: bool  # it also runs after other calls, and with only some inputs requiring gradients
+    turn: int | None  # which of the sets of such inputs it takes; None for all
 
 
 @dataclass(frozen=True)
@@ -37,12 +45,26 @@ class Recipe:
     make: Callable[[Inputs], Arguments]
     kernels: Sequence[Registered]
     declared: bool  # by a plugin, whose few samples may all be contiguous
+    thorough: bool = True
+    turn: int | None = None
+    combined: bool = False
+    spare: bool = False  # only for kernels that have declined another combination
 
 
-def recipes(op: Op, kernels: Sequence[Registered], *, quick: bool) -> list[Recipe]:
-    """The op's samples for all the kernels, then those that kernels declare for themselves."""
-    names = _quick_names(op) if quick else list(op.samples)
-    found = [Recipe(op, name, op.samples[name], kernels, op.body is not None) for name in names]
+def recipes(op: Op, kernels: Sequence[Registered], *, quick: bool, combinations: bool = False) -> list[Recipe]:
+    """The op's samples and combinations for all the kernels, then the samples that kernels declare for themselves."""
+    names, declared = _quick_names(op) if quick else list(op.samples), op.body is not None
+    found = [Recipe(op, name, op.samples[name], kernels, declared) for name in names]
+    if not declared:
+        turns = count()
+        found = [
+            replace(each, thorough=False) if n % _THOROUGH_EVERY else replace(each, turn=next(turns))
+            for n, each in enumerate(found)
+        ]
+    if combinations and (space := space_of_samples(op) if declared else SPACES.get(op.name)):
+        for turn, (name, make, spare) in enumerate(combinations_in(space, gaps=not declared)):
+            if not declared or is_valid(op, op.bind((), make(Inputs(torch.float32)))):
+                found.append(Recipe(op, name, make, kernels, False, True, turn, True, spare))
     for given in {id(each.kernel.samples): each.kernel.samples for each in kernels}.values():
         owners = [each for each in kernels if each.kernel.samples is given]
         own = declared_samples(given, op.parameters)
@@ -84,20 +106,23 @@ class Sample:
         self._op, self._dtype, self._name = recipe.op, dtype, case_name(recipe.name, dtype)
         self._arguments = _built(recipe.op, recipe.make, dtype)
         self._truths: dict[object, Truth] = {}
-        self._also_spread = recipe.declared or (not quick and _elements(self._arguments) <= _SMALL)
+        small = not quick and not recipe.combined and _elements(self._arguments) <= _SMALL
+        self._also_spread, self._thorough = recipe.declared or small, recipe.thorough
+        self._turn = None if recipe.turn is None else recipe.turn + 3 * DTYPES.index(dtype)
 
     def cases(self, registered: Registered) -> Iterator[Case]:
         """None if the kernel's declared dtypes rule the sample out."""
         kernel = registered.kernel
         if (truth := self._truth(registered)) is None:
             return
-        fitted = map_tensors(truth.arguments, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
-        trains = bool(kernel.differentiable or kernel.gradient)
-        yield Case(self._name, fitted, truth, trains)
-        if self._also_spread and kernel.contiguous is not True:
-            apart = map_tensors(truth.arguments, lambda _, each: spread(each, last=not kernel.contiguous), packed=False)
-            if not _shares_written_memory(self._op, truth.arguments):
-                yield Case(self._name + _SPREAD, apart, truth, trains and self._op.body is not None)
+        prepared = [name for name in kernel.prepare or () if truth.arguments[name] is not None]
+        given = truth.arguments | {name: freeze(truth.arguments[name]) for name in prepared}
+        fitted = map_tensors(given, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
+        with_gradients = kernel.differentiable or kernel.gradient is not None
+        yield Case(self._name, fitted, truth, with_gradients, self._thorough, self._turn)
+        if self._also_spread and kernel.contiguous is not True and not _shares_written_memory(self._op, given):
+            apart = map_tensors(given, lambda _, each: spread(each, last=not kernel.contiguous), packed=False)
+            yield Case(self._name + _SPREAD, apart, truth, with_gradients and self._op.body is not None, False, None)
 
     def _truth(self, registered: Registered) -> Truth | None:
         """For the sample without the arguments that the kernel leaves out, and with weights in dtypes that it takes."""

@@ -35,6 +35,7 @@ def check(
     dtypes: torch.dtype | Iterable[torch.dtype] | None = None,
     device: torch.device | str | None = None,
     quick: bool = False,
+    combinations: bool = True,
     timeout: float | None = 120.0,
     progress: Progress | None = None,
     case: str | None = None,
@@ -43,9 +44,9 @@ def check(
     """Hold each kernel of a backend, or the one with this id, to its op's contract.
 
     `ops` and `dtypes` default to all, and `device` to the backend's own. `quick` keeps a few small cases of each kind,
-    and `case` only the one of that name. `timeout` is the seconds that one call of a kernel may take.
-    `progress(done, total, op)` is called as the work goes on. Kernels run in another process, unless `isolate` is
-    False, as a debugger needs.
+    and `case` only the one of that name. `combinations=False` leaves out those that cross sizes with options.
+    `timeout` is the seconds that one call of a kernel may take. `progress(done, total, op)` is called as the work goes
+    on. Kernels run in another process, unless `isolate` is False, as a debugger needs.
     """
     started = time.perf_counter()
     plugin = _plugin(backend)
@@ -56,10 +57,12 @@ def check(
     if progress is not None and not callable(progress):
         raise bad_argument("progress", kind_of(progress), "a function of (done, total, op)", of="check")
     where, threads = None if device is None else str(checked_device(device, "check")), torch.get_num_threads()
-    job = Job(canonical(backend), _op_names(ops), _dtypes(dtypes), where, quick, case, threads, sorted(cpu().features))
+    combined, features = case is not None or (combinations and not quick), sorted(cpu().features)
+    job = Job(canonical(backend), _op_names(ops), _dtypes(dtypes), where, quick, combined, case, threads, features)
     some_dtypes = len(job.dtypes) < len(DTYPES)
     collector = ResultCollector(progress, one_case=case is not None, some_dtypes=some_dtypes, timeout=timeout)
     notes = ["Only the quick cases ran."] if quick and case is None else []
+    notes += ["The combinations of sizes and options did not run."] * (not combined and not quick)
     notes += [f"Only cases in {', '.join(map(dtype_name, job.dtypes))} ran."] * some_dtypes
 
     remaining: Job | None = job

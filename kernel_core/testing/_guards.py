@@ -4,7 +4,8 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .._frozen import FrozenWeight
 from .._measure.memory import end_of, overlap
 from .._measure.trial import Copies
 from .._ops.arguments import Arguments, map_tensors, tensors
@@ -133,13 +135,30 @@ class Guarded(Copies):
             block.bytes.copy_(original)
             self._blocks[address] = block, original, users
 
-        def placed(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.numel():
-                return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=placement.device)
-            return self._blocks[tensor.untyped_storage().data_ptr()][0].view(tensor)
-
-        self.arguments, self.allocations = map_tensors(originals, placed, packed=True), GuardedAllocations(placement)
+        self._originals, self._device, self.allocations = originals, placement.device, GuardedAllocations(placement)
+        self.arguments = map_tensors(originals, self._placed, packed=True)
         self._layouts = self._current_layouts()
+
+    def _placed(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.numel():
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device)
+        return self._blocks[tensor.untyped_storage().data_ptr()][0].view(tensor)
+
+    @contextmanager
+    def holding(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+        """For a while the memory has other values. As with a write through NumPy, no version counter tells of that.
+
+        A frozen weight cannot change, so afterwards a new one lies where the other did.
+        """
+        for block, _, users in self._blocks.values():
+            for _, tensor in users:
+                own = tuple(slice(None if step else 1) for step in tensor.stride())  # it may be expanded
+                block.view(tensor)[own] = change(tensor[own]).to(self._device)
+        yield
+        for block, original, _ in self._blocks.values():
+            block.bytes.copy_(original)
+        frozen = {name: each for name, each in self._originals.items() if isinstance(each, FrozenWeight)}
+        self.arguments |= map_tensors(frozen, self._placed, packed=True)
 
     def _current_layouts(self) -> list[tuple[str, object]]:
         listed = tensors(self.arguments)

@@ -15,7 +15,7 @@ _SHOWN = 3
 @stored
 @dataclass(frozen=True)
 class Failure:
-    """`kind` is values, form, memory, aliasing, repeatability, gradient, error, crash or timeout."""
+    """`kind` is values, form, memory, aliasing, repeatability, stale, gradient, error, crash or timeout."""
 
     case: str
     inputs: str

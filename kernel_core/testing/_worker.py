@@ -42,6 +42,7 @@ class Job:
     dtypes: list[torch.dtype]
     device: str | None
     quick: bool
+    combinations: bool
     case: str | None
     threads: int
     features: list[str]  # of the caller's CPU
@@ -59,17 +60,21 @@ def work(job: Job, emit: Emit, *, fenced: bool) -> None:
         device = _usable_device(job, emit)
         served = _survey(job, device, emit) if device else {}
         steps = [step for op, kernels in served.items() for step in _steps(job, op, kernels, emit)]
+        picky: set[Registered] = set()
         for index, (recipe, dtype) in list(enumerate(steps))[job.done :]:
             assert device is not None
             op, name = recipe.op, recipe.name
             emit("sample", index, len(steps), op.name, case_name(name, dtype))
             kernels = [each for each in recipe.kernels if (op.name, each.kernel.id) not in job.dropped]
+            if not (kernels := [each for each in kernels if not recipe.spare or job.case or each in picky]):
+                continue
             try:
                 sample = Sample(recipe, dtype, quick=job.quick and job.case is None)
                 for registered in kernels:
                     for case in sample.cases(registered):
-                        if job.case in (None, case.name):
-                            _try(registered, case, Placement(device, fenced, registered.kernel.alignment), emit)
+                        placement = Placement(device, fenced, registered.kernel.alignment)
+                        if job.case in (None, case.name) and not _try(registered, case, placement, emit):
+                            picky.update([registered] * recipe.combined)
             except Exception as error:
                 if device.type != "cpu":
                     torch.accelerator.synchronize(device)  # raises if a kernel has ruined the device's context
@@ -137,7 +142,7 @@ def _survey(job: Job, device: torch.device, emit: Emit) -> dict[Op, list[Registe
 def _steps(job: Job, op: Op, kernels: list[Registered], emit: Emit) -> list[tuple[Recipe, torch.dtype]]:
     try:
         reference_kernel(op)
-        found = recipes(op, kernels, quick=job.quick and job.case is None)
+        found = recipes(op, kernels, quick=job.quick and job.case is None, combinations=job.combinations)
     except Exception as error:
         emit("problem", str(error) if isinstance(error, NoKernelError) else f"{op.name}: its samples raised {error!r}")
         return []
@@ -147,18 +152,21 @@ def _steps(job: Job, op: Op, kernels: list[Registered], emit: Emit) -> list[tupl
     return [(each, dtype) for each, dtype in steps if not job.case or is_case_of(job.case, each.name, dtype)]
 
 
-def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -> None:
+def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -> bool:
+    """False if the kernel declines."""
     inputs = listed(map_tensors(case.arguments, lambda _, tensor: spec_of(tensor), packed=False))
     emit("case", case.truth.op.name, registered.kernel.id, case.name, inputs)
-    trial = GuardedTrial(registered.kernel.id, case, placement, lambda running: emit("fact", "running", running))
+    trial = GuardedTrial(registered.kernel, case, placement, lambda running: emit("fact", "running", running))
     try:
         trial.forward()
         empty = any(not each.numel() for _, each in tensors(case.arguments, packed=True))
         emit("passed", case.with_gradients and trial.backward(), empty)
     except Declined as reason:
         emit("declined", str(reason))
+        return False
     except Fault as fault:
         emit("failed", fault.kind, str(fault) + place_of(fault.__cause__, "\nat {file}:{line}, in {name}"))
+    return True
 
 
 def serve(job: Job, channel: int) -> NoReturn:

@@ -96,5 +96,6 @@ def _work(place: Place, shard: Shard, channel: Connection) -> None:
     full_precision_products()
     # On a GPU this process is the isolation. On the CPU the suite forks again, and adds guard pages.
     options: dict[str, Any] = dict(device=place.device, isolate=place.device is None, timeout=None)
+    options["combinations"] = place.device is not None  # their long caches and many rows are too slow to interpret
     name = f"{place.name}/{shard.kernel}" if shard.kernel else place.name
     channel.send(check(name, ops=shard.op, dtypes=shard.dtypes, quick=shard.quick, **options))

@@ -1,0 +1,200 @@
+"""The classes of sizes, and the options, of each built-in op."""
+
+from functools import partial
+from math import inf
+from typing import Any
+
+import torch
+
+from .._composites.blocks import layer_sample, mlp_sample
+from .._ops.arguments import Arguments
+from .._ops.builtin.rope import tables
+from .._ops.samples import Inputs, having
+from .._quantized import quantize
+from ._combinations import Space
+
+_FLAG = (False, True)
+_VECTOR = ("plain", None, "other dtype")
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_MASKS = (None, "boolean", "additive")
+
+
+def _vector(t: Inputs, kind: str | None, length: int) -> torch.Tensor | None:
+    return t(length, dtype=None if kind == "plain" else t.other) if kind else None
+
+
+def _mask(t: Inputs, kind: str | None, batch: int, heads: int, queries: int, keys: int) -> torch.Tensor | None:
+    if kind == "additive":
+        return t(1, heads, queries, keys).masked_fill(~t.mask(keys), -inf)
+    return t.mask(batch, 1, queries, keys) if kind else None
+
+
+def _quantized(given: Arguments, bits: int | None, group: int) -> Arguments:
+    names = [name for name in given if name.endswith("weight") and name != "norm_weight"]
+    return given | {name: quantize(given[name], bits, group) for name in names if bits}
+
+
+def _norm(t: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
+    """Rows differ in scale and mean, so that one row's statistics do not fit another."""
+    x = t(*shape, mean=0.5) * t(*shape[:-1], 1, scale=0.5).exp()
+    vectors = {name: _vector(t, options[name], shape[-1]) for name in options.keys() & {"weight"}}
+    vectors |= {name: _vector(t, options[name], shape[-1]) for name in options.keys() & {"bias"}}
+    if "residual" in options:
+        vectors["residual"] = t(*shape, dtype=None if options["residual"] == "plain" else t.other)
+    return dict(options, x=x, **vectors)
+
+
+def _softmax(t: Inputs, shape: tuple[int, ...], dim: int, masked: bool, mean: float) -> Arguments:
+    x = t(*shape, scale=3, mean=mean)
+    x = x.masked_fill(~t.mask(*shape), -inf) if masked else x
+    return dict(x=x.movedim(-1, dim).contiguous(), dim=dim)
+
+
+def _gated(t: Inputs, shape: tuple[int, ...], activation: str, up: str) -> Arguments:
+    return dict(gate=t(*shape, scale=3), up=t(*shape, dtype=None if up == "plain" else t.other), activation=activation)
+
+
+def _rope(t: Inputs, size: tuple[int, int], interleaved: bool, part: bool, batch: int, angles: str) -> Arguments:
+    tokens, dim = size
+    shape = (batch, 1) * (angles == "per sample") + (tokens, dim // (4 if part else 2))
+    given = tables(t, *shape, dtype=t.other if angles == "other dtype" else None)
+    return dict(given, x=t(batch, 2, tokens, dim), interleaved=interleaved)
+
+
+def _loss(t: Inputs, size: tuple[int, int], reduction: str, ignored: int | None, int32: bool) -> Arguments:
+    target = t.integers(0, size[1], size[0], dtype=torch.int32 if int32 else torch.int64)
+    target[-1] = size[1] - 1
+    given = dict(logits=t(*size, scale=3), target=target, reduction=reduction)
+    return (
+        given
+        if ignored is None
+        else dict(given, target=having(target, ignored, slice(0, None, 3)), ignore_index=ignored)
+    )
+
+
+def _linear(t: Inputs, size: tuple[int, int, int], bias: str | None, batched: bool, weight: str = "plain") -> Arguments:
+    rows, inputs, outputs = size
+    matrix = t(outputs, inputs, scale=inputs**-0.5, dtype=t.other if weight == "other dtype" else None)
+    matrix = matrix.T.contiguous().T if weight == "transposed" else matrix
+    return dict(x=t(*[rows, 1][: 1 + batched], inputs), weight=matrix, bias=_vector(t, bias, outputs))
+
+
+def _quantized_linear(t: Inputs, size: Any, bits: int, group: int, quantize_input: bool, **options: Any) -> Arguments:
+    return dict(_quantized(_linear(t, size, **options), bits, group), quantize_input=quantize_input)
+
+
+def _matmul(t: Inputs, size: tuple[int, int, int], floating: bool, transposed: bool, **options: Any) -> Arguments:
+    m, k, n = size
+    given = dict(a=t(m, k) if floating else t.int8(m, k), b=t.int8(n, k).T if transposed else t.int8(k, n))
+    for name, kind in options.items():
+        shape = () if kind == "one" else (m, 1) if name[0] == "a" else (1, n)
+        if kind:
+            given[name] = t.int8(*shape) if name.endswith("zero") else t(*shape, scale=0.004, mean=0.02)
+    return given
+
+
+def _attention(t: Inputs, size: tuple[int, int], mask: str | None, window: bool, **options: Any) -> Arguments:
+    """The scores spread widely, so that each of many keys can matter."""
+    (queries, keys), batch, grouped, dim = size, options.pop("batch"), options.pop("grouped"), options.pop("dim")
+    heads, key_heads = (2, 1 if grouped else 2) if max(size) > 1000 else (4, 2) if grouped else (2, 2)
+    k, v = t(batch, key_heads, keys, dim), t(batch, key_heads, keys, dim // 2 if options.pop("narrow_v") else dim)
+    given = dict(q=t(batch, heads, queries, dim, scale=2), k=k, v=v, mask=_mask(t, mask, batch, heads, queries, keys))
+    return dict(given, window=keys * 3 // 4 if window else None, **options)
+
+
+def _attention_block(t: Inputs, size: tuple[int, int], weights: str, batch: int, **options: Any) -> Arguments:
+    given = layer_sample(t, *size, (batch, 64, 4, 2, 16))
+    if options["biases"]:
+        given |= dict(q_bias=t(64), k_bias=t(32), v_bias=t(32), o_bias=t(64))
+    if options["head_norms"]:
+        given |= dict(q_norm=t(16, mean=1), k_norm=t(16, mean=1), eps=0.1)
+    given |= tables(t, batch, size[0], 4) if options["part"] else {}
+    given |= dict(mask=_mask(t, options["mask"], batch, 4, *size), scale=options["scale"])
+    return _in_format(dict(given, window=size[1] // 2 if options["window"] else None), weights)
+
+
+def _mlp_block(t: Inputs, size: tuple[int, int, int], weights: str, **options: Any) -> Arguments:
+    return _in_format(mlp_sample(t, *size, **options), weights)
+
+
+_FORMATS = {"dense": None, "int8 rounded": 8, "int4": 4}
+
+
+def _in_format(given: Arguments, weights: str) -> Arguments:
+    return dict(_quantized(given, _FORMATS[weights], 32), quantize_input=weights.endswith("rounded"))
+
+
+def _by_rows(build: Any, **options: Any) -> Space:
+    sizes = {"one row": (1, 80), "a few rows": (3, 128), "many rows": (2, 35, 48)}
+    large = {"long rows": (2, 9000), "very many rows": (1100, 16)}
+    return Space(build, options, sizes, large, {"the longest row": (1, 200_000), "the most rows": (70_000, 4)})
+
+
+_products = partial(
+    Space,
+    sizes={"one row": (1, 160, 48), "a few rows": (4, 128, 40), "many rows": (70, 96, 32)},
+    large={"one long row": (1, 9024, 16), "very many rows": (530, 64, 32), "very many outputs": (3, 32, 4112)},
+    huge={"the most rows": (70_000, 4, 3), "the most inputs": (2, 70_016, 3), "the most outputs": (1, 8, 70_000)},
+)
+_RMS = dict(weight=_VECTOR, eps=(1e-6, 0.5), offset=(0.0, 1.0))
+_BIAS = (None, "plain", "other dtype")
+_ZERO, _SCALE = (None, "each", "one"), ("each", None, "one")
+
+SPACES = {
+    "rms_norm": _by_rows(_norm, **_RMS),
+    "add_rms_norm": _by_rows(_norm, **_RMS, residual=("plain", "other dtype")),
+    "layer_norm": _by_rows(_norm, weight=_VECTOR, bias=_VECTOR, eps=(1e-5, 0.5)),
+    "softmax": _by_rows(_softmax, dim=(-1, 0, 1), masked=_FLAG, mean=(0, -200)),
+    "gated_activation": _by_rows(_gated, activation=_ACTIVATIONS, up=("plain", "other dtype")),
+    "rope": Space(
+        _rope,
+        dict(interleaved=_FLAG, part=_FLAG, batch=(1, 3), angles=("shared", "per sample", "other dtype")),
+        {"one token": (1, 64), "a few tokens": (3, 128), "many tokens": (70, 32)},
+        {"very many tokens": (1100, 8), "wide heads": (2, 1200)},
+        {"the most tokens": (70_000, 4)},
+    ),
+    "cross_entropy": Space(
+        _loss,
+        dict(reduction=("mean", "sum", "none"), ignored=(None, -100, 3), int32=_FLAG),
+        {"one row": (1, 80), "a few rows": (4, 128), "many rows": (70, 48)},
+        {"long rows": (3, 9000), "very many rows": (1100, 16)},
+        {"the longest row": (1, 200_000), "the most rows": (70_000, 4)},
+    ),
+    "linear": _products(_linear, dict(bias=_BIAS, batched=_FLAG, weight=("plain", "transposed", "other dtype"))),
+    "quantized_linear": _products(
+        _quantized_linear, dict(bits=(8, 4), group=(32, 64), quantize_input=_FLAG, bias=_BIAS, batched=_FLAG)
+    ),
+    "quantized_matmul": _products(
+        _matmul, dict(a_scale=_SCALE, b_scale=_SCALE, a_zero=_ZERO, b_zero=_ZERO, floating=_FLAG, transposed=_FLAG)
+    ),
+    "attention": Space(
+        _attention,
+        dict(mask=_MASKS, causal=_FLAG, window=_FLAG, softcap=(None, 3.0), scale=(None, 0.3))
+        | dict(grouped=_FLAG, batch=(1, 2), dim=(32, 64), narrow_v=_FLAG),
+        {
+            "one query": (1, 40),
+            "a few queries": (4, 40),
+            "a short prompt": (12, 12),
+            "many queries": (70, 70),
+            "many queries after a cache": (40, 150),
+            "more queries than keys": (20, 7),
+        },
+        {"one query, long cache": (1, 6000), "a few queries, long cache": (3, 4500), "a long prompt": (300, 300)},
+        {"the most keys": (1, 24_000), "many queries, long cache": (70, 6000), "the most queries": (6000, 9)},
+    ),
+    "attention_block": Space(
+        _attention_block,
+        dict(weights=tuple(_FORMATS), mask=_MASKS, window=_FLAG, scale=(None, 0.4), batch=(1, 2))
+        | dict(biases=_FLAG, head_norms=_FLAG, part=_FLAG),
+        {"one token": (1, 20), "a few tokens": (4, 20), "many tokens": (35, 40)},
+        {"one token, long cache": (1, 6000)},
+        {"a long prompt": (300, 300)},
+    ),
+    "mlp_block": Space(
+        _mlp_block,
+        dict(weights=tuple(_FORMATS), activation=_ACTIVATIONS, eps=(1e-6, 0.5)),
+        {"one row": (1, 128, 96), "a few rows": (4, 64, 96), "many rows": (35, 64, 96)},
+        {"very many rows": (530, 32, 32), "very many inner features": (2, 32, 4500)},
+        {"the widest rows": (2, 9024, 16)},
+    ),
+}
