@@ -14,7 +14,8 @@ from typing import Any
 from .harness import describe_machine, machine, table
 
 GENERATED = "generated"
-TARGETS = {GENERATED: 15, "cpu_simd": 120}  # seconds
+ATTENTION = "attention"  # one kernel, for the op with the most cases, in every dtype and with gradients
+TARGETS = {GENERATED: 15, ATTENTION: 30, "cpu_simd": 120}  # seconds
 _COMMAND = [sys.executable, "-m", "kernel_core"]
 
 
@@ -38,11 +39,12 @@ def measure(backend: str) -> dict[str, Any]:
         if backend == GENERATED:
             paths = [str(generate_plugin(Path(scratch))), variables.get("PYTHONPATH")]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        arguments = ["cpu_ref", "--op", ATTENTION] if backend == ATTENTION else [backend]
         start = time.perf_counter()
-        done = subprocess.run([*_COMMAND, "check", backend, "--json"], env=variables, stdout=subprocess.PIPE)
+        done = subprocess.run([*_COMMAND, "check", *arguments, "--json"], env=variables, stdout=subprocess.PIPE)
         seconds = time.perf_counter() - start
     if done.returncode:
-        raise SystemExit(f"`kernel-core check {backend}` exited with {done.returncode}; run it to see why")
+        raise SystemExit(f"`kernel-core check {' '.join(arguments)}` exited with {done.returncode}; run it to see why")
     ran = [each for each in json.loads(done.stdout)["results"] if each["status"] == "passed"]
     return {
         "backend": backend,
@@ -56,7 +58,7 @@ def measure(backend: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    about = f"'{GENERATED}' is what new-plugin writes (default: {' '.join(TARGETS)})"
+    about = f"'{GENERATED}' is what new-plugin writes, '{ATTENTION}' the reference's (default: {' '.join(TARGETS)})"
     parser.add_argument("backends", nargs="*", default=list(TARGETS), metavar="BACKEND", help=about)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

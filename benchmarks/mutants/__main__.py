@@ -29,13 +29,16 @@ _ROUNDS: list[dict[str, Any]] = [
 def _kernel(op: str, name: str, functions: Mapping[str, Any]) -> kc.Kernel:
     pack, backward = functions.get(f"{op}_pack"), functions.get(f"{op}_backward")
     gradient = backward and kc.Gradient(functions[f"{op}_forward"], backward)
-    return kc.Kernel(op, functions[op], name=name, dtypes=list(TOLERANCE), gradient=gradient, prepare=pack and {"weight": pack})
+    return kc.Kernel(
+        op, functions[op], name=name, dtypes=list(TOLERANCE), gradient=gradient, prepare=pack and {"weight": pack}
+    )
 
 
 def _failed(op: str, candidates: Mapping[str, Mapping[str, Any]], **options: Any) -> set[str]:
     offered = [_kernel(op, name, functions) for name, functions in candidates.items()]
     plugin = SimpleNamespace(
-        provides_backend=kc.hookimpl(lambda: kc.Backend("mutants", "cpu")), kernel_for_op=kc.hookimpl(lambda op: offered)
+        provides_backend=kc.hookimpl(lambda: kc.Backend("mutants", "cpu")),
+        kernel_for_op=kc.hookimpl(lambda op: offered),
     )
     kc.register(plugin)
     try:
@@ -52,7 +55,9 @@ def measure(op: str, every: int = 1) -> tuple[int, int, list[str]]:
     judge, made = Judge(op), list(mutants(op))[::every]
     left = wrong = {f"m{n}": each for n, each in enumerate(made) if judge.is_wrong(each.functions)}
     for options in _ROUNDS:
-        failed = _failed(op, {"right": vars(kernels)} | {name: each.functions for name, each in left.items()}, **options)
+        failed = _failed(
+            op, {"right": vars(kernels)} | {name: each.functions for name, each in left.items()}, **options
+        )
         left = {name: each for name, each in left.items() if name not in failed}
     return len(made), len(wrong), [each.change for each in left.values()]
 

@@ -12,7 +12,7 @@ import kernel_core as kc
 from . import kernels
 
 CALLS = 200
-# Shares of a result's largest value. The suite promises to see no less than its own tolerances, which lie below these.
+# Shares of a result's largest value, beyond what the ops allow.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2.5e-2}
 Arguments = dict[str, Any]
 
@@ -52,7 +52,9 @@ def _rope(d: _Draw) -> Arguments:
 def _loss(d: _Draw) -> Arguments:
     rows, classes, ignored = d.size(50), d.size(2000), d.choice([-100, 0, 2])
     target = [d.randrange(classes) if d.random() < 0.8 else ignored for _ in range(rows)]
-    given = dict(logits=d.tensor(rows, classes, scale=4), target=torch.tensor(target, dtype=d.choice([torch.int64, torch.int32])))
+    given = dict(
+        logits=d.tensor(rows, classes, scale=4), target=torch.tensor(target, dtype=d.choice([torch.int64, torch.int32]))
+    )
     return dict(given, ignore_index=ignored, reduction=d.choice(["mean", "sum", "none"]))
 
 

@@ -108,6 +108,8 @@ _ATTENTION: Samples = {
     "zero samples": lambda t: layer_sample(t, 2, 4, (0, 40, 4, 2, 16)),
     "NaN": lambda t: dict(layer_sample(t, 1, 4), x=having(t(2, 1, 40), nan, (1, 0, 39))),
     **sized("tokens", lambda t, n: layer_sample(t, n, n + 2, (1, 32, 2, 1, 16)), (1, 2, 4, 7, 17, 33)),
+    # Neither the residual nor a mean over many keys hides an error in what the block adds.
+    "a small residual": lambda t: dict(layer_sample(t, 40, 40), x=t(2, 40, 40, scale=0.05), window=2),
 }
 
 

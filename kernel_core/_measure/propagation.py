@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from .._ops.arguments import Arguments, as_outputs, written
+from .._frozen import values_of
+from .._ops.arguments import Arguments, as_outputs, map_items, written
 from .._ops.bodies import served_by
 from .._ops.op import Op
 from .._ops.tolerance import ROUNDING
@@ -17,6 +18,7 @@ from .comparison import Expected, Gain, expectation
 from .memory import copies_on_cpu
 
 _DRAWS = 8
+_SEED = 0x5EED5  # not that of the samples, whose errors would then follow their values
 _DEVIATIONS_IN_A_BOUND = 4  # a part's tolerance is a worst case, and its usual error is smaller
 _LEAST_GAIN = 0.01  # a few 16-bit stages that all round one way reach this
 
@@ -28,7 +30,7 @@ def with_errors_of_parts(op: Op, arguments: Arguments, outputs: list[Expected]) 
     """The expectations, with each element's bound widened by the parts' errors, and with bounds on gains."""
     dtypes: dict[tuple[int, Op], torch.dtype] = {}
     deviations: dict[tuple[int, Op, torch.Size], torch.Tensor] = {}
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(_SEED)
 
     def noting(place: int, part: Op, given: Arguments, result: torch.Tensor) -> torch.Tensor:
         dtypes[place, part] = result.dtype
@@ -47,7 +49,7 @@ def with_errors_of_parts(op: Op, arguments: Arguments, outputs: list[Expected]) 
 
     # The run in the call's own dtypes also shows what the plain torch code between the parts costs.
     runs = [run(noting, widen=False), *(run(erring) for _ in range(_DRAWS))]
-    without_last = run(lambda place, part, given, result: result * (place < len(dtypes) - 1))
+    runs.append(run(lambda place, part, given, result: result * (place < len(dtypes) - 1)))  # without the last part
     declared = sum(_declared_rtol(part, dtype) for (_, part), dtype in dtypes.items())
 
     found = []
@@ -56,18 +58,20 @@ def with_errors_of_parts(op: Op, arguments: Arguments, outputs: list[Expected]) 
             found.append(output)
             continue
         values = output.values.double()
-        errors = (torch.stack([each[index].double() for each in runs]) - values).nan_to_num(0, 0, 0)
+        # A body that selects by value may give another shape, which says nothing about any element.
+        *moved, rest = (each[index].double() if each[index].shape == values.shape else values for each in runs)
+        errors = torch.stack(moved).sub_(values).nan_to_num_(0, 0, 0)
         variance = errors.square().sum(0) / _DRAWS
         # An element's own variance rests on few draws, so it counts twice; its row's covers one that they missed.
         allowed = output.allowed + 6 * torch.maximum(2 * variance, variance.mean(-1, keepdim=True)).sqrt()
         if index < op.returns:
-            terms = {"it": values, "the term that its last part adds": values - without_last[index]}
+            terms = {"it": values, "the term that its last part adds": values - rest}
         else:
             terms = {"what was written": values * (variance > 0)}
         tolerance = op.tolerance[output.dtype]
-        rounding = tolerance.atol + torch.finfo(output.dtype).eps / 2 * values.abs().nan_to_num(0, 0, 0)
+        variance += (tolerance.atol + torch.finfo(output.dtype).eps / 2 * values.abs().nan_to_num(0, 0, 0)).square()
         least = _LEAST_GAIN + declared + _declared_rtol(op, output.dtype)
-        gains = [_gain(name, term, allowed, errors, rounding, least) for name, term in terms.items()]
+        gains = [_gain(name, term, allowed, errors, variance, least) for name, term in terms.items()]
         found.append(output._replace(allowed=allowed, gains=tuple(filter(None, gains))))
     return found
 
@@ -79,7 +83,7 @@ def _run(op: Op, arguments: Arguments, change: _Change) -> list[torch.Tensor]:
     def serve(part: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal place
         own = {name: each for name, each in kwargs.items() if name not in ("backend", "device_type")}
-        given = part.checked(part.bind(args, own))
+        given = map_items(part.checked(part.bind(args, own)), lambda _, each: values_of(each))
         if part.parts:
             return served_by(serve, part.parts, **given)
         result = served_by("references", reference_kernel(part).kernel.fn, **given)
@@ -103,17 +107,17 @@ def _declared_rtol(op: Op, dtype: torch.dtype) -> float:
 
 
 def _gain(
-    name: str, term: torch.Tensor, allowed: torch.Tensor, errors: torch.Tensor, rounding: torch.Tensor, least: float
+    name: str, term: torch.Tensor, allowed: torch.Tensor, errors: torch.Tensor, variance: torch.Tensor, least: float
 ) -> Gain | None:
     """A least-squares fit of the error to the term, in which rounding errors cancel and a wrong factor does not."""
     term = term.nan_to_num(0, 0, 0)
     precision = allowed.pow(-2).nan_to_num(0, 0, 0)
     if not 0 < (energy := float((term.square() * precision).sum())) < torch.inf:
         return None
-    weights, variance = term * precision / energy, errors.square().sum(0) / _DRAWS + rounding.square()
+    weights = term * precision / energy
     # Errors may be independent, or move together, as all do that follow from one large input.
     apart = float((weights.square() * variance).sum().sqrt())
-    together = float((errors * weights).reshape(len(errors), -1).sum(1).square().sum().div(_DRAWS).sqrt())
+    together = float((errors.reshape(len(errors), -1) @ weights.flatten()).square().sum().div(_DRAWS).sqrt())
     # Coarse rounding has a bias too: small inputs beside a large one all become zero.
     bias = float(((variance * precision).sum() / energy).sqrt()) / 2
     return Gain(name, weights, max(least, bias) + 6 * max(apart, together))

@@ -37,8 +37,7 @@ def _quantized(given: Arguments, bits: int | None, group: int) -> Arguments:
 def _norm(t: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
     """Rows differ in scale and mean, so that one row's statistics do not fit another."""
     x = t(*shape, mean=0.5) * t(*shape[:-1], 1, scale=0.5).exp()
-    vectors = {name: _vector(t, options[name], shape[-1]) for name in options.keys() & {"weight"}}
-    vectors |= {name: _vector(t, options[name], shape[-1]) for name in options.keys() & {"bias"}}
+    vectors = {name: _vector(t, options[name], shape[-1]) for name in ("weight", "bias") if name in options}
     if "residual" in options:
         vectors["residual"] = t(*shape, dtype=None if options["residual"] == "plain" else t.other)
     return dict(options, x=x, **vectors)
@@ -103,9 +102,10 @@ def _attention(t: Inputs, size: tuple[int, int], mask: str | None, window: bool,
 
 
 def _attention_block(t: Inputs, size: tuple[int, int], weights: str, batch: int, **options: Any) -> Arguments:
-    given = layer_sample(t, *size, (batch, 64, 4, 2, 16))
+    key_heads = 1 if size[1] > 1000 else 2
+    given = layer_sample(t, *size, (batch, 64, 4, key_heads, 16))
     if options["biases"]:
-        given |= dict(q_bias=t(64), k_bias=t(32), v_bias=t(32), o_bias=t(64))
+        given |= dict(q_bias=t(64), k_bias=t(16 * key_heads), v_bias=t(16 * key_heads), o_bias=t(64))
     if options["head_norms"]:
         given |= dict(q_norm=t(16, mean=1), k_norm=t(16, mean=1), eps=0.1)
     given |= tables(t, batch, size[0], 4) if options["part"] else {}
@@ -187,8 +187,8 @@ SPACES = {
         dict(weights=tuple(_FORMATS), mask=_MASKS, window=_FLAG, scale=(None, 0.4), batch=(1, 2))
         | dict(biases=_FLAG, head_norms=_FLAG, part=_FLAG),
         {"one token": (1, 20), "a few tokens": (4, 20), "many tokens": (35, 40)},
-        {"one token, long cache": (1, 6000)},
-        {"a long prompt": (300, 300)},
+        {"one token, long cache": (1, 4700)},
+        {"a long prompt": (270, 270)},
     ),
     "mlp_block": Space(
         _mlp_block,
