@@ -53,7 +53,8 @@ def _wrong_gain(output: torch.Tensor, expected: Expected) -> str | None:
     for term, weights, allowed in expected.gains:
         share = float(((output.detach().to(weights) - expected.values).nan_to_num(0, 0, 0) * weights).sum())
         if abs(share) > allowed:
-            return f"as a whole, {term} is {abs(share):.1%} too {'large' if share > 0 else 'small'} (allowed {allowed:.1%})"
+            how = "large" if share > 0 else "small"
+            return f"as a whole, {term} is {abs(share):.1%} too {how} (allowed {allowed:.1%})"
     return None
 
 

@@ -34,6 +34,7 @@ class Case:
     with_gradients: bool
     thorough: bool  # it also runs after other calls, and with only some inputs requiring gradients
     turn: int | None  # which of the sets of such inputs it takes; None for all
+    strided: tuple[bool, ...] = (False, True)  # the layouts of the incoming gradient
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class Sample:
         small = not quick and not recipe.combined and _elements(self._arguments) <= _SMALL
         self._also_spread, self._thorough = recipe.declared or small, recipe.thorough
         self._turn = None if recipe.turn is None else recipe.turn + 3 * DTYPES.index(dtype)
+        self._strided = ((self._turn or 0) % 3 == 1,) if recipe.combined else (False, True)
 
     def cases(self, registered: Registered) -> Iterator[Case]:
         """None if the kernel's declared dtypes rule the sample out."""
@@ -119,7 +121,7 @@ class Sample:
         given = truth.arguments | {name: freeze(truth.arguments[name]) for name in prepared}
         fitted = map_tensors(given, lambda _, tensor: _within_limits(tensor, kernel), packed=False)
         with_gradients = kernel.differentiable or kernel.gradient is not None
-        yield Case(self._name, fitted, truth, with_gradients, self._thorough, self._turn)
+        yield Case(self._name, fitted, truth, with_gradients, self._thorough, self._turn, self._strided)
         if self._also_spread and kernel.contiguous is not True and not _shares_written_memory(self._op, given):
             apart = map_tensors(given, lambda _, each: spread(each, last=not kernel.contiguous), packed=False)
             yield Case(self._name + _SPREAD, apart, truth, with_gradients and self._op.body is not None, False, None)

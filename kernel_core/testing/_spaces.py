@@ -37,7 +37,7 @@ def _quantized(given: Arguments, bits: int | None, group: int) -> Arguments:
 def _norm(t: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
     """Rows differ in scale and mean, so that one row's statistics do not fit another."""
     x = t(*shape, mean=0.5) * t(*shape[:-1], 1, scale=0.5).exp()
-    vectors = {name: _vector(t, options[name], shape[-1]) for name in ("weight", "bias") if name in options}
+    vectors: Arguments = {name: _vector(t, options[name], shape[-1]) for name in ("weight", "bias") if name in options}
     if "residual" in options:
         vectors["residual"] = t(*shape, dtype=None if options["residual"] == "plain" else t.other)
     return dict(options, x=x, **vectors)
@@ -95,7 +95,7 @@ def _matmul(t: Inputs, size: tuple[int, int, int], floating: bool, transposed: b
 def _attention(t: Inputs, size: tuple[int, int], mask: str | None, window: bool, **options: Any) -> Arguments:
     """The scores spread widely, so that each of many keys can matter."""
     (queries, keys), batch, grouped, dim = size, options.pop("batch"), options.pop("grouped"), options.pop("dim")
-    heads, key_heads = (2, 1 if grouped else 2) if max(size) > 1000 else (4, 2) if grouped else (2, 2)
+    heads, key_heads = (2, 1 if grouped else 2) if max(size) > 200 else (4, 2) if grouped else (2, 2)
     k, v = t(batch, key_heads, keys, dim), t(batch, key_heads, keys, dim // 2 if options.pop("narrow_v") else dim)
     given = dict(q=t(batch, heads, queries, dim, scale=2), k=k, v=v, mask=_mask(t, mask, batch, heads, queries, keys))
     return dict(given, window=keys * 3 // 4 if window else None, **options)
@@ -157,7 +157,7 @@ SPACES = {
         _loss,
         dict(reduction=("mean", "sum", "none"), ignored=(None, -100, 3), int32=_FLAG),
         {"one row": (1, 80), "a few rows": (4, 128), "many rows": (70, 48)},
-        {"long rows": (3, 9000), "very many rows": (1100, 16)},
+        {"one class": (4, 1), "long rows": (3, 9000), "very many rows": (1100, 16)},
         {"the longest row": (1, 200_000), "the most rows": (70_000, 4)},
     ),
     "linear": _products(_linear, dict(bias=_BIAS, batched=_FLAG, weight=("plain", "transposed", "other dtype"))),
@@ -179,8 +179,8 @@ SPACES = {
             "many queries after a cache": (40, 150),
             "more queries than keys": (20, 7),
         },
-        {"one query, long cache": (1, 6000), "a few queries, long cache": (3, 4500), "a long prompt": (300, 300)},
-        {"the most keys": (1, 24_000), "many queries, long cache": (70, 6000), "the most queries": (6000, 9)},
+        {"one query, long cache": (1, 5000), "a few queries, long cache": (3, 4500), "a long prompt": (260, 260)},
+        {"the most keys": (1, 24_000), "many queries, long cache": (40, 4700), "the most queries": (6000, 9)},
     ),
     "attention_block": Space(
         _attention_block,

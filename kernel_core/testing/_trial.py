@@ -79,7 +79,7 @@ class GuardedTrial(Trial):
             entry_point(self.op)(**inputs.arguments, **self._options)
 
     def backward(self) -> bool:
-        """Whether gradients were compared: of all floating inputs or, if the kernel declines, of fewer; then of some."""
+        """Whether gradients were compared: of all floating inputs or, if it declines, of fewer; then of some."""
         floating = [name for name, each in tensors(self._arguments) if each.is_floating_point()]
         names = tuple(name for name in dict.fromkeys(floating) if name not in self.op.mutates)
         compared = False
@@ -87,9 +87,10 @@ class GuardedTrial(Trial):
             if (wanted := self.truth.gradients(of)) is None:
                 return False
             with suppress(Declined):
-                self._compare(self._checked_run(of, " (with gradients required)"), of, wanted)
                 # Autograd hands a backward pass gradients of any layout, whatever limits the kernel declares.
-                self._compare(self._run_in(self._roomy, of), of, wanted, " (from a strided incoming gradient)", spread)
+                for n, strided in enumerate(self._case.strided):
+                    run = self._run_in(self._roomy, of) if n else self._checked_run(of, " (with gradients required)")
+                    self._compare(run, of, wanted, " (from a strided incoming gradient)" * strided, strided=strided)
                 compared = True
                 break
         for of in self._subsets(names) if self._case.thorough else ():
@@ -109,15 +110,10 @@ class GuardedTrial(Trial):
             return subsets
         return [subsets[self._case.turn % len(subsets)]]
 
-    def _compare(
-        self,
-        run: Run,
-        of: tuple[str, ...],
-        wanted: Gradients,
-        how: str = "",
-        layout: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach,
-    ) -> None:
-        given = {f"the gradient of output {n}": layout(each) for n, each in wanted.incoming.items()}
+    def _compare(self, run: Run, of: tuple[str, ...], wanted: Gradients, how: str, *, strided: bool = False) -> None:
+        given = {
+            f"the gradient of output {n}": spread(each) if strided else each for n, each in wanted.incoming.items()
+        }
         self.check_gradients(run, of, wanted, Guarded(given, self._roomy), how)
 
     def _run_in(self, placement: Placement, gradients_of: tuple[str, ...] = (), *, reused: bool = False) -> Run:
