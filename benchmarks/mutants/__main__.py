@@ -21,7 +21,8 @@ _MEMORY = 4 << 30  # bytes; a mutant may broadcast a long row against a long col
 # Each round takes only the mutants that passed the one before, which spares most of them the whole suite.
 _ROUNDS: list[dict[str, Any]] = [
     dict(dtypes=torch.float32, quick=True),
-    dict(dtypes=torch.bfloat16, quick=True),
+    dict(dtypes=torch.float32, combinations=False),
+    dict(dtypes=torch.bfloat16, combinations=False),
     {},
 ]
 
@@ -73,8 +74,7 @@ def main() -> None:
     for op in options.op or INPUTS:
         made, wrong, missed = measure(op, options.every)
         counts[op] = made, wrong, wrong - len(missed)
-        for change in missed:
-            print(f"passed, though wrong: {op}, {change}", flush=True)
+        print(f"{op}: {wrong} of {made} are wrong, and check passes {len(missed)}", *missed, sep="\n  ", flush=True)
     _, wrong, failed = counts["all"] = tuple(map(sum, zip(*counts.values(), strict=True)))  # type: ignore[assignment]
     print(table(["op", "mutants", "wrong", "failed by check"], [[op, *map(str, each)] for op, each in counts.items()]))
     print(f"\n{failed / wrong:.1%} of the wrong mutants fail; the target is {TARGET:.0%}")

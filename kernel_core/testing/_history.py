@@ -17,9 +17,7 @@ _MANY_ROWS = 33
 def other_values(op: Op, tensor: torch.Tensor) -> torch.Tensor:
     """Values that are as valid as these. The integers of an outsider's op may be offsets, and so stay."""
     if tensor.is_floating_point():
-        return (tensor.double() * torch.linspace(0.3, 0.9, tensor.numel(), device="cpu").view(tensor.shape)).to(
-            tensor.dtype
-        )
+        return (tensor * torch.linspace(0.3, 0.9, tensor.numel(), device="cpu").view(tensor.shape)).to(tensor.dtype)
     return tensor if op.body else tensor.roll(1)
 
 
