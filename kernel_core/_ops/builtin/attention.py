@@ -64,6 +64,8 @@ _SAMPLES: Samples = {
     **sized("length", lambda t, n: dict(_qkv(t, n, n, 2, 1, 64), causal=True), (1, 15, 16, 17, 33, 64, 65, 129)),
     **sized("keys", lambda t, n: _qkv(t, 1, n, dim=64), (1, 7, 16, 17, 63, 65, 257)),
     **sized("dim", lambda t, n: _qkv(t, 5, 9, dim=n), (1, 7, 17, 40, 80, 96)),
+    "window wider than the cache": lambda t: dict(_qkv(t, 1, 5), causal=True, window=9),
+    "window past whole tiles": lambda t: dict(q=t(1, 2, 1, 32), k=t(1, 1, 2300, 32), v=t(1, 1, 2300, 32), window=50),
 }
 
 
