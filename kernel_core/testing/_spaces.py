@@ -44,7 +44,7 @@ def _norm(t: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
 
 
 def _softmax(t: Inputs, shape: tuple[int, ...], dim: int, masked: bool, mean: float) -> Arguments:
-    x = t(*shape, scale=3, mean=mean)
+    x = t(*shape, scale=3 if shape[-1] < 100_000 else 1, mean=mean)  # a sum in order must keep its small terms
     x = x.masked_fill(~t.mask(*shape), -inf) if masked else x
     return dict(x=x.movedim(-1, dim).contiguous(), dim=dim)
 

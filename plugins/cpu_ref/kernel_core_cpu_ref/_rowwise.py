@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._dtypes import cast, fused_dtype, result, wide_dtype
+from ._tracing import known
+
+_LONG_ROW = 2**16  # torch's softmax adds in order, which loses the small terms of a longer row; its `sum` does not
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0) -> Tensor:
@@ -33,7 +36,10 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    return result(torch.softmax(x, dim), x)
+    shares = torch.softmax(x, dim)
+    if x.dtype == torch.float32 and x.dim() and known(x.shape[dim] > _LONG_ROW):
+        shares = shares / shares.sum(dim, keepdim=True)
+    return result(shares, x)
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:

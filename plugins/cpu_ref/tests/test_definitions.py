@@ -266,3 +266,8 @@ def test_results_equal_torchs_own_ops():
     assert_close(reference("softmax", x, 1), x.softmax(1))
     assert_close(reference("gated_activation", x, x + 1, "gelu"), F.gelu(x) * (x + 1))
     assert_close(reference("linear", x, matrix, bias), F.linear(x, matrix, bias))
+
+
+def test_softmax_over_a_large_vocabulary_keeps_its_small_terms():
+    x = 3 * torch.randn(2, 256_000, generator=torch.Generator().manual_seed(0))
+    testing.assert_matches("softmax", kc.ops.softmax(x, backend="cpu_ref"), x)
