@@ -49,7 +49,11 @@ class Worker:
 
     def _spawn(self, job: Job) -> IO[bytes]:
         command = [sys.executable, "-P", "-c", _BOOTSTRAP]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output)
+        # On a busy machine, a thread that spins takes the core from the one that it waits for.
+        variables = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output, env=variables
+        )
         assert process.stdin is not None
         assert process.stdout is not None
         self._kill, self._wait = process.kill, process.wait
