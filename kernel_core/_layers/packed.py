@@ -193,7 +193,8 @@ class PackedWeight(Tensor):
             else:  # an alias, such as `weight.detach()`, which leaves the layer as it is
                 vars(self)[_SOURCE] = weakref.ref(self.store) if self.whole and self.store.owner else None
                 self.rebind(Values(self.floats().contiguous(), self.dtype, self.transposed, rounded=self.store.rounded))
-        if name == "_is_param" and (source := vars(self).pop(_SOURCE, None)) and (store := source()):
+        source = vars(self).pop(_SOURCE, None) if name == "_is_param" else None
+        if source and (store := source()) and not caller("torch", "Module._load_from_state_dict"):
             store.open_to_learn()  # `nn.Parameter(weight.data)` is to share the layer's values, and to learn
             self.rebind(store)
         if name == "requires_grad" and vars(self).get(LEARNED) and not caller("torch", "Module._load_from_state_dict"):

@@ -157,14 +157,14 @@ def test_a_state_dict_of_codes_refuses_writes_and_loads_anywhere(assign, packing
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_a_load_keeps_the_parameter_and_copies_the_values(assign, packing):
+def test_a_load_copies_the_values(assign, packing):
     (layer, twin, x), stock = pair(), nn.Linear(40, 50)
     weight, state = layer.weight, {"weight": NEW.clone(), "bias": twin.bias}
     layer.load_state_dict(state, assign=assign)
     state["weight"].zero_()
     stock.load_state_dict(layer.state_dict(), assign=assign)
     stock.weight.mul_(2)
-    assert layer.weight is weight
+    assert (layer.weight is weight) != assign  # as in torch
     assert_close(layer(x), x @ NEW.T + twin.bias)
     assert_close(stock(x), x @ (2 * NEW).T + twin.bias)
 
