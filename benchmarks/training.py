@@ -19,9 +19,11 @@ SMOLLM2 = dict(hidden_size=576, intermediate_size=1536, num_attention_heads=9, n
 
 
 def step(model: torch.nn.Module, forward: Callable[..., Any], ids: torch.Tensor, steered: bool) -> list[torch.Tensor]:
-    # A program cannot take steering back. The benchmark does, so that both graphs can take turns.
-    _cache.training.is_steered = steered
-    return list(torch.autograd.grad(forward(ids).logits.square().mean(), list(model.parameters())))
+    # Unlike a program's steering, this can be taken back, so that both graphs can take turns.
+    _cache.training.steer(step, holds=steered)
+    loss = forward(ids).logits.square().mean()
+    _cache.training.steer(step, holds=False)
+    return list(torch.autograd.grad(loss, list(model.parameters())))
 
 
 def measure(layers: int, tokens: int, rounds: int, backend: str = "inductor") -> dict[str, float]:

@@ -1,5 +1,6 @@
 """What is remembered between calls, and the one way to forget it."""
 
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,14 +27,22 @@ latest_plans = [tables.plans]  # where the native key finds them without a looku
 scope_keys: dict[Any, Any] = {}  # they stand for settings alone, so no change outdates them
 
 
-class _Training:
-    """Compiled code inlines a reference that nothing could replace. Dynamo guards on this, which says if it may."""
+class Training:
+    """Whether compiled code may inline a reference that nothing could replace. Dynamo guards on `may_inline` alone."""
 
     def __init__(self) -> None:
-        self.is_steered = False  # for good, once the program has added a kernel, restricted the choice, or traced
+        self.may_inline = True
+        self._reasons: set[object] = set()
+        self._lock = threading.RLock()
+
+    def steer(self, reason: object = "for good", *, holds: bool = True) -> None:
+        """The program has added a kernel or restricted the choice; or a trace, the `reason`, has opened or closed."""
+        with self._lock:
+            (self._reasons.add if holds else self._reasons.discard)(reason)
+            self.may_inline = not self._reasons
 
 
-training = _Training()
+training = Training()
 
 
 def forget() -> None:

@@ -70,10 +70,8 @@ class Compiled:
 
         inline = not tensors or _must_inline(tensors) or bool(lower and op.autocast is None)
         if not inline and needs_grad(tensors):
-            unsteered = not _cache.training.is_steered and _only_the_reference_trains(
-                self.name, tensors[0].device, names
-            )
-            inline = unsteered or not _one_place(tensors, device_type)
+            inline = _cache.training.may_inline and _only_the_reference_trains(self.name, tensors[0].device, names)
+            inline = inline or not _one_place(tensors, device_type)
         if not inline:
             options = (",".join(names or ()) or None, device_type, ",".join(traced.tokens) or None)
             result = self.opaque(*flattened(op, arguments), *options)

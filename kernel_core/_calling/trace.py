@@ -55,7 +55,8 @@ class Trace:
         self._lock = threading.Lock()  # asyncio.to_thread carries a trace into other threads
 
     def __enter__(self) -> Self:
-        self._open = _cache.training.is_steered = True
+        self._open = True
+        _cache.training.steer(id(self))
         if self._threads and self not in everywhere:
             everywhere.append(self)
         if self not in traces.get():
@@ -64,6 +65,7 @@ class Trace:
 
     def __exit__(self, *error: object) -> None:
         self._open = False  # for tasks that outlive the block
+        _cache.training.steer(id(self), holds=False)
         if self in everywhere:
             everywhere.remove(self)
         traces.set(tuple(each for each in traces.get() if each is not self))

@@ -42,7 +42,7 @@ def register(plugin: object) -> None:
                 return
             raise BackendError(f"a backend named '{added.name}' is already registered; unregister('{name}') removes it")
         _plugins = {**plugins(), name: added}
-        _cache.training.is_steered = True
+        _cache.training.steer()
         _cache.forget()
 
 
@@ -56,5 +56,6 @@ def unregister(plugin: object) -> None:
             kept = {name: known for name, known in plugins().items() if plugin is None or known.source is not plugin}
         if len(kept) == len(plugins()):
             raise BackendError(f"{plugin!r} is not a registered plugin; those are: {', '.join(plugins()) or 'none'}")
-        _plugins, _cache.training.is_steered = kept, True
+        _plugins = kept
+        _cache.training.steer()
         _cache.forget()

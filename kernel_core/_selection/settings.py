@@ -125,7 +125,7 @@ def layer_of(of: str, *, kernels: Any = None, strict: Any = None, profile: Any =
         profile = read_profile(checked_path(profile, "profile", of), of)
     trains = any(kernel.gradient or kernel.differentiable for kernel in listed)
     if trains or strict or profile or rules.get("disable") or rules.get("only"):
-        _cache.training.is_steered = True
+        _cache.training.steer()
     return Layer(kernels=paired, registered=registered, strict=strict, profile=profile, **rules)
 
 

@@ -140,8 +140,7 @@ def test_quantizing_reports_perplexity_and_size_for_each_width(bench):
     assert int8["perplexity"] == pytest.approx(floats["perplexity"], rel=0.015)
 
 
-def test_every_way_of_training_gives_the_stock_gradients_and_is_timed(bench, monkeypatch):
-    monkeypatch.setattr("kernel_core._cache.training.is_steered", True)  # the benchmark sets it, and this restores it
+def test_every_way_of_training_gives_the_stock_gradients_and_is_timed(bench):
     seconds = bench("training").measure(layers=1, tokens=8, rounds=1, backend="aot_eager")
     assert len(seconds) == 5
     assert min(seconds.values()) > 0

@@ -16,9 +16,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def _steered(monkeypatch):
+def _steered():
     torch.compiler.reset()
-    monkeypatch.setattr(_cache.training, "is_steered", True)
+    _cache.training.steer()
 
 
 def compiled(fn, backend="aot_eager", **options):
@@ -95,12 +95,14 @@ def test_strict_mode_registries_and_profiles_hold(add_backend, ran, tmp_path):
     assert_close(gradients(bound, x), (6 * x**5,))
 
 
-def test_the_reference_is_inlined_until_the_program_steers(monkeypatch):
-    monkeypatch.setattr(_cache.training, "is_steered", False)
+def test_the_reference_is_inlined_until_the_program_steers(monkeypatch, ran):
+    monkeypatch.setattr(_cache, "training", _cache.Training())
     graphs = []
     fast = compiled(lambda x: kc.ops.softmax(x), lambda graph, inputs: graphs.append(graph.code) or graph)
     x = torch.rand(4, requires_grad=True)
     fast(x)
+    assert ran(fast, x) == ["cpu_ref/torch"]
+    assert _cache.training.may_inline
     for kernel in (cube("input"), cube("output")):
         with kc.use(kernels=[kernel]):
             assert_close(fast(x), x**3)
@@ -210,7 +212,7 @@ def test_an_inlined_body_hands_out_no_view_of_a_frozen_weight(monkeypatch):
     def rows(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return x * 2, weight[:2]
 
-    monkeypatch.setattr(_cache.training, "is_steered", False)
+    monkeypatch.setattr(_cache, "training", _cache.Training())
     weight = kc.freeze(torch.ones(4, 4))
     compiled(rows)(torch.ones(2, requires_grad=True), weight)[1].zero_()
     assert weight.thaw().all()
