@@ -126,7 +126,7 @@ def test_a_wrong_kernel_or_peer_is_not_timed(bench):
 
 def test_a_generated_plugins_check_is_timed(root):
     (result,) = run(root, "benchmarks.conformance", "generated")["results"]
-    assert (result["ops"], result["kernels"]) == (1, 1)
+    assert (result["ops"], result["kernels"]) == (3, 3)
     assert result["cases"] > 100
 
 
