@@ -27,7 +27,9 @@ pytestmark = pytest.mark.emulated
 
 OPS = sorted(set(SOURCES.values()))
 MODES = ["neon", "cortex_a53", "avx512", "sanitized", "nehalem", "haswell"]
-QEMU_CPUS = {"neon": "neoverse-n1", "cortex_a53": "cortex-a53", "nehalem": "Nehalem", "haswell": "Haswell"}
+# An OpenBLAS that is pinned to a later core runs AVX while NumPy is imported. Ivy Bridge has that, and still no AVX2.
+WITHOUT_AVX2 = "IvyBridge" if os.environ.get("OPENBLAS_CORETYPE") else "Nehalem"
+QEMU_CPUS = {"neon": "neoverse-n1", "cortex_a53": "cortex-a53", "nehalem": WITHOUT_AVX2, "haswell": "Haswell"}
 BEST_VARIANT = {"neon": "neon", "cortex_a53": "portable", "avx512": "avx512", "nehalem": "portable", "haswell": "avx2"}
 
 
