@@ -35,7 +35,8 @@ NEEDED = {
         "_current_graph_task_id", "_dispatch_has_kernel_for_dispatch_key", "_dispatch_key_for_device",
         "_get_tracing_state", "_has_storage", "_is_any_autocast_enabled", "_is_fwd_grad_enabled",
         "_is_torch_function_mode_enabled", "_is_tracing", "_len_torch_dispatch_stack", "_set_tracing_state",
-        "_set_throw_on_mutable_data_ptr",
+        "_set_throw_on_mutable_data_ptr", "_get_function_stack_at", "_storage_Use_Count", "_VariableFunctions", "_nn",
+        "_linalg", "_special", "_fft", "TensorBase._use_count", "TensorBase._base",
     ),
     "torch._C._autograd": (
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
@@ -118,6 +119,30 @@ def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None
     finally:
         for each in reversed(others):
             torch._C._push_on_torch_function_stack(each)
+
+
+def foreign_function_modes() -> bool:
+    """Whether any is active but the one that sets a default device."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return any(type(each).__qualname__ != "DeviceContext" for each in modes)
+
+
+# Torch's native functions, where no patch to `torch` or `torch.Tensor` reaches.
+FUNCTIONS: Any = torch._C._VariableFunctions
+METHODS: Any = torch._C.TensorBase
+NEURAL: Any = torch._C._nn
+
+
+def is_tensor_function(fn: Any) -> bool:
+    """Whether a native function or method is one of torch's that compute with tensors."""
+    homes = (FUNCTIONS, NEURAL, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
+    name = fn.__name__
+    return getattr(fn, "__objclass__", None) is METHODS or any(getattr(each, name, None) is fn for each in homes)
+
+
+def holders_of(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
+    """How many hold the tensor or its memory inside torch, beyond its own Python object, its base and `storage`."""
+    return int(tensor._use_count() + torch._C._storage_Use_Count(storage._cdata) - (tensor._base is not None) - 3)
 
 
 def is_tracing_gradients(tensors: Iterable[torch.Tensor]) -> bool:

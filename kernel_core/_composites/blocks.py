@@ -1,14 +1,11 @@
 """The two halves of a pre-norm decoder layer, each as one op, so that a decoding step makes few calls."""
 
 from math import nan
-from types import SimpleNamespace
 from typing import Any, Unpack
 
 import torch
 
-from .._calling.dispatch import entry_point
 from .._errors import bad_argument
-from .._ops import builtin
 from .._ops.arguments import Arguments
 from .._ops.builtin.activations import Activation
 from .._ops.builtin.attention import Mask
@@ -23,53 +20,29 @@ from .._ops.checks import (
     check_window,
     last_dimension,
 )
-from .._ops.declaration import declare
-from .._ops.op import OPS, Output
+from .._ops.op import Output
 from .._ops.parameters import A, Floats, FloatsOf, Options
-from .._ops.samples import Inputs, Samples, having, quantized, sized
-from .._quantized import QuantizedWeight
+from .._ops.samples import Inputs, Samples, having, sized
+from .cached_attention import cache_sample, check_tables
+from .pieces import Matrix, check_projection, declare_composite, ops, plus, project, projection, with_quantized
 
 # A signature says what callers may give. A body gets tensors.
 # mypy: disable-error-code="union-attr, attr-defined, index, no-any-return"
-
-ops = SimpleNamespace(**{name: entry_point(OPS[name]) for name in builtin.__all__})
-Matrix = Floats | QuantizedWeight
-
-
-def _projection(t: Inputs, outputs: int, inputs: int) -> torch.Tensor:
-    return t(outputs, inputs, scale=max(inputs, 1) ** -0.5)
-
-
-def _with_quantized(dense: Samples, few: list[str], projections: list[str]) -> Samples:
-    """The samples; each again with int8 or int4 weights and rounded inputs; and a `few` in the other formats."""
-    samples = dict(dense)
-    for index, name in enumerate(dense):
-        if "weight" not in name:
-            samples |= quantized({name: dense[name]}, projections, (8, 4)[index % 2], 32, True)
-    for name in few:
-        for form in ((8, 32, False), (4, 32, False), (8, 32, True), (4, 24, True)):
-            samples |= quantized({name: dense[name]}, projections, *form)
-        samples |= quantized({name: dense[name]}, projections[1:2], 8, 32, True, " in part")
-    return samples
 
 
 def layer_sample(
     t: Inputs, seq: int, total: int, sizes: tuple[int, int, int, int, int] = (2, 40, 4, 2, 16)
 ) -> Arguments:
-    """The cache is a view of a longer buffer, and the places to be written hold NaN."""
     batch, hidden, heads, key_heads, dim = sizes
-    keys, values = (t(batch, key_heads, total + 3, dim) for _ in "kv")
-    keys[:, :, total - seq :] = values[:, :, total - seq :] = nan
     return dict(
         x=t(batch, seq, hidden),
         norm_weight=t(hidden, scale=0.2, mean=1),
-        q_weight=_projection(t, heads * dim, hidden),
-        k_weight=_projection(t, key_heads * dim, hidden),
-        v_weight=_projection(t, key_heads * dim, hidden),
-        o_weight=_projection(t, hidden, heads * dim),
+        q_weight=projection(t, heads * dim, hidden),
+        k_weight=projection(t, key_heads * dim, hidden),
+        v_weight=projection(t, key_heads * dim, hidden),
+        o_weight=projection(t, hidden, heads * dim),
         **tables(t, 1, seq, dim // 2),
-        keys=keys[:, :, :total],
-        values=values[:, :, :total],
+        **cache_sample(t, batch, key_heads, seq, total, dim),
     )
 
 
@@ -113,17 +86,11 @@ _ATTENTION: Samples = {
 }
 
 
-def _check_projection(given: Arguments, name: str, shape: tuple[int, int], because: str) -> None:
-    check_shape(given, f"{name}_weight", shape, because)
-    check_shape(given, f"{name}_bias", shape[:1], f"one for each row of {name}_weight")
-
-
 def _attention_outputs(given: Arguments) -> list[Output]:
     check_rank(given, "x", "batch", "seq", "hidden")
     check_rank(given, "keys", "batch", "key heads", "total", "dim")
     check_rank(given, "q_weight", "heads x dim", "hidden")
-    check_rank(given, "cos", "batch or 1", "seq", "pairs")
-    x, keys, cos, width = given["x"], given["keys"], given["cos"], given["q_weight"].shape[0]
+    x, keys, width = given["x"], given["keys"], given["q_weight"].shape[0]
     (batch, seq, hidden), (_, key_heads, total, dim) = x.shape, keys.shape
     if keys.shape[0] != batch or total < seq or key_heads * dim == 0:
         expected = f"[{batch}, key heads, at least {seq}, dim]: the cache, with places for the tokens of x at its end"
@@ -135,28 +102,24 @@ def _attention_outputs(given: Arguments) -> list[Output]:
         raise bad_argument("q_weight", f"{width} rows", f"a multiple of {key_heads * dim}, the key heads times dim")
     check_eps(given)
     check_shape(given, "norm_weight", (hidden,), "to match the last dimension of x")
-    _check_projection(given, "q", (width, hidden), "to match x")
-    _check_projection(given, "k", (key_heads * dim, hidden), "to match keys and x")
-    _check_projection(given, "v", (key_heads * dim, hidden), "to match values and x")
-    _check_projection(given, "o", (hidden, width), "to match x and q_weight")
+    check_projection(given, "q_", (width, hidden), "to match x")
+    check_projection(given, "k_", (key_heads * dim, hidden), "to match keys and x")
+    check_projection(given, "v_", (key_heads * dim, hidden), "to match values and x")
+    check_projection(given, "o_", (hidden, width), "to match x and q_weight")
     check_shape(given, "q_norm", (dim,), "one for each feature of a head")
     check_shape(given, "k_norm", (dim,), "one for each feature of a head")
-    if (cos.shape[0] != 1 and cos.shape[0] != batch) or cos.shape[1] != seq or 2 * cos.shape[2] > dim:
-        raise bad_shape(given, "cos", f"[{batch} or 1, {seq}, at most {dim // 2}]")
-    check_shape(given, "sin", cos.shape, "the shape of cos")
+    check_tables(given, batch, seq, dim)
     check_broadcasts(given, "mask", (batch, width // dim, seq, total))
     check_window(given)
     return [(x.shape, x.dtype)]
 
 
-@declare(
+@declare_composite(
     "attention_block",
-    composite=True,
-    outputs=_attention_outputs,
+    _attention_outputs,
+    with_quantized(_ATTENTION, ["a batch decoding", "prefill"], [f"{each}_weight" for each in "qkvo"]),
     growing={"keys": -2, "values": -2, "mask": -1},
     mutates=("keys", "values"),
-    autocast="keep",
-    samples=_with_quantized(_ATTENTION, ["a batch decoding", "prefill"], [f"{each}_weight" for each in "qkvo"]),
 )
 def attention_block(
     x: FloatsOf[A],
@@ -189,22 +152,23 @@ def attention_block(
     weights of RMS norms over each head, ahead of the rotation.
     """
     past, dim = keys.shape[2] - x.shape[1], keys.shape[3]
-    normed, cos, sin = ops.rms_norm(x, norm_weight, eps), cos.unsqueeze(2), sin.unsqueeze(2)
+    normed, cos, sin = ops.rms_norm(x, norm_weight, eps), cos.unsqueeze(1), sin.unsqueeze(1)
 
     def heads(weight: Any, bias: Any, norm: Any = None) -> Any:
-        split = _project(normed, weight, bias, quantize_input).unflatten(-1, (weight.shape[0] // dim, dim))
+        flat = project(normed, weight, bias, quantize_input)
+        split = flat.unflatten(-1, (weight.shape[0] // dim, dim)).transpose(1, 2)
         return split if norm is None else ops.rms_norm(split, norm, eps)
 
-    q = ops.rope(heads(q_weight, q_bias, q_norm), cos, sin).transpose(1, 2)
-    keys[:, :, past:] = ops.rope(heads(k_weight, k_bias, k_norm), cos, sin).transpose(1, 2)
-    values[:, :, past:] = heads(v_weight, v_bias).transpose(1, 2)
+    q = ops.rope(heads(q_weight, q_bias, q_norm), cos, sin)
+    keys[:, :, past:] = ops.rope(heads(k_weight, k_bias, k_norm), cos, sin)
+    values[:, :, past:] = heads(v_weight, v_bias)
     attended = ops.attention(q, keys, values, mask, causal=True, scale=scale, window=window)
-    return _plus(_project(attended.transpose(1, 2).flatten(2), o_weight, o_bias, quantize_input), x)
+    return plus(project(attended.transpose(1, 2).flatten(2), o_weight, o_bias, quantize_input), x)
 
 
 def mlp_sample(t: Inputs, rows: int, hidden: int = 40, inner: int = 72, **others: Any) -> Arguments:
-    weights = {f"{name}_weight": _projection(t, inner, hidden) for name in ("gate", "up")}
-    weights |= dict(norm_weight=t(hidden, scale=0.2, mean=1), down_weight=_projection(t, hidden, inner))
+    weights = {f"{name}_weight": projection(t, inner, hidden) for name in ("gate", "up")}
+    weights |= dict(norm_weight=t(hidden, scale=0.2, mean=1), down_weight=projection(t, hidden, inner))
     return dict(x=t(rows, hidden), **weights) | others
 
 
@@ -238,12 +202,10 @@ def _mlp_outputs(given: Arguments) -> list[Output]:
     return [(given["x"].shape, given["x"].dtype)]
 
 
-@declare(
+@declare_composite(
     "mlp_block",
-    composite=True,
-    outputs=_mlp_outputs,
-    autocast="keep",
-    samples=_with_quantized(_MLP, ["a batch decoding", "prefill"], ["gate_weight", "up_weight", "down_weight"]),
+    _mlp_outputs,
+    with_quantized(_MLP, ["a batch decoding", "prefill"], ["gate_weight", "up_weight", "down_weight"]),
 )
 def mlp_block(
     x: FloatsOf[A],
@@ -258,16 +220,5 @@ def mlp_block(
 ) -> A:
     """`x + down(activation(gate(n)) * up(n))`, where `n` is `rms_norm(x, norm_weight, eps)`."""
     normed = ops.rms_norm(x, norm_weight, eps)
-    gate, up = _project(normed, gate_weight, None, quantize_input), _project(normed, up_weight, None, quantize_input)
-    return _plus(_project(ops.gated_activation(gate, up, activation), down_weight, None, quantize_input), x)
-
-
-def _project(x: Any, weight: Any, bias: Any, quantize_input: bool) -> Any:
-    if isinstance(weight, QuantizedWeight):
-        return ops.quantized_linear(x, weight, bias, quantize_input=quantize_input)
-    return ops.linear(x, weight, bias)
-
-
-def _plus(change: Any, x: Any) -> Any:
-    """In place, unless a kernel may have saved `change` for its backward pass."""
-    return (change + x).contiguous() if change.requires_grad else change.add_(x)
+    gate, up = project(normed, gate_weight, None, quantize_input), project(normed, up_weight, None, quantize_input)
+    return plus(project(ops.gated_activation(gate, up, activation), down_weight, None, quantize_input), x)

@@ -68,6 +68,14 @@ class PackedWeight(Tensor):
         matrix = self.store.matrix
         return matrix if self.whole and type(matrix) is QuantizedWeight else None
 
+    def operand(self) -> tuple[Matrix, torch.dtype, bool] | None:
+        """For a recorded program: what ops take in its place, its dtype, and whether it is that matrix's transpose."""
+        store = self.store
+        matrix = store.matrix
+        if type(matrix) is QuantizedWeight or store.frozen:
+            return (matrix, store.dtype, store.transposed) if self.whole else None
+        return (matrix, store.dtype, False) if self.whole and not self.requires_grad else None
+
     # Tracers find the tensors inside by these names, and take no attribute but tensors and constants.
     codes = property(lambda self: self.store.matrix.codes)
     scales = property(lambda self: self.store.matrix.scales)

@@ -1,10 +1,12 @@
 """What takes the place of a method on one module. The module, its class and its weights stay as they are."""
 
+import copyreg
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType
-from typing import Any, ClassVar
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any, ClassVar, Self
 
 from torch import nn
 
@@ -30,11 +32,18 @@ class Mismatch(Exception):
     """Why a module is left alone."""
 
 
+@lru_cache(maxsize=1024)
+def _copy_of(function: FunctionType, *kind: object) -> FunctionType:
+    """Dynamo keeps its compiled versions, and their limit, per code object. So each kind of module gets its own."""
+    return FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
+
+
 @stored
-class Replacement:
+class Replacement(partial[Any]):
     """An instance attribute that hides the class's method, and calls it for whatever it cannot do itself.
 
-    Weights are looked up on each call, so a copy, a move or a load needs no bookkeeping.
+    Weights are looked up on each call, so a copy, a move or a load needs no bookkeeping. It is a `partial` over its
+    module, since libraries that make shallow copies of modules know to give those the copy.
     """
 
     attribute = "forward"
@@ -45,17 +54,31 @@ class Replacement:
     registry: Use | None = None
     _scoped: Callable[..., Any] | None = None
 
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        return super().__new__(cls, id)
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self._attach()
+
+    def _attach(self) -> None:
+        module = self.module
         self._probed = type(module).forward
+        weight = vars(module).get("_parameters", {}).get("weight")  # pickle may not have filled the module yet
+        shape = tuple(weight.shape) if type(weight) is nn.Parameter else None
+        call = _copy_of(type(self).call, type(module).__qualname__, shape)
+        if type(self) is Replacement:  # a whole model, whose shallow copies need its signature
+            self.__wrapped__ = MethodType(self._probed, module)
+        super().__setstate__((MethodType(call, self), (module,), {}, vars(self)))  # type: ignore[misc]
 
     def current(self) -> bool:
-        """Whether the class's code is still what was probed: users patch classes, and assign `__class__`."""
+        """Whether the class's code is still what `kernelize` saw: users patch classes, and assign `__class__`."""
         return type(self.module).forward is self._probed
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if type(self.module).forward is not self._probed:
-            return (self.own if self.registry is None else self.registry(self.own))(*args, **kwargs)
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module is not self.module:
+            own = getattr(type(module), self.attribute)
+            return (own if self.registry is None else self.registry(own))(module, *args, **kwargs)
         if self._scoped is None:
             return self.run(*args, **kwargs)
         return self._scoped(*args, **kwargs)
@@ -88,13 +111,17 @@ class Replacement:
     def __name__(self) -> str:
         return self.attribute
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __repr__(self) -> str:
+        return f"<kernel_core's {self.attribute} of a {type(self.module).__name__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
         """Attributes with a leading underscore are derived from the others."""
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return state if self.current() else state | {"_probed": None}
+        return copyreg.__newobj__, (type(self),), state if self.current() else state | {"_probed": None}  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._probed = type(state["module"]).forward
+        vars(self).update(state)
+        self._attach()
         vars(self).update(state)
         self.carry(self.registry)
 
@@ -106,8 +133,8 @@ class Replicator(Replacement):
     attribute = REPLICATE
     reported = False
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        replica = self.own(*args, **kwargs)
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        replica = getattr(type(module), self.attribute)(module, *args, **kwargs)
         for name in [name for name, value in vars(replica).items() if isinstance(value, Replacement)]:
             del vars(replica)[name]
         return replica
@@ -123,8 +150,8 @@ class Method(Replacement):
         super().__init__(module)
         self.attribute, self.function = attribute, function
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module, *args, **kwargs)
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(module, *args, **kwargs)
 
 
 def override(module: nn.Module, attribute: str, function: Callable[..., Any]) -> None:
@@ -137,7 +164,7 @@ def install(replacement: Replacement) -> None:
         vars(each.module)[each.attribute] = each
 
 
-# Makes the replacement for any module like the one that was probed.
+# Makes the replacement for any module like the one that was looked at.
 Recipe = Callable[[nn.Module], Replacement]
 
 

@@ -15,11 +15,10 @@ from .._layers.replacement import RECORD, Record, Replacement, install, is_patch
 from .._selection.settings import Use
 from .._torch import module_tables, state_hook_tables
 from .._transformers.conventions import declare
-from .._transformers.recognition import holds_pretrained, transformers_problem
 from . import quantizing
 from .freezing import targets
-from .probes import isolated
-from .survey import Survey, survey
+from .replayed import share_recordings
+from .survey import survey
 
 _M = TypeVar("_M", bound=nn.Module)
 Skip = str | type[nn.Module] | nn.Module
@@ -35,14 +34,14 @@ def change(
     named = {each for name in spared for each in paths[name].modules()}
     skipped = {each for each in named if not is_quantized(each)}
 
-    seen = isolated(lambda: _survey_with_routes(model, skipped))
+    seen = survey(model, skipped)
     chosen, kept = quantizing.targets(model, BITS[quantize], seen.found, skipped) if quantize else ([], {})
     packed = quantizing.prepared(chosen, quantize) if quantize else []
     to_freeze, thawed = targets(model, seen.found, named) if freeze else ([], {})
     frozen = [(each.layers[0], each.transposed) for each in to_freeze]
     frozen += [(each.layers[0], each.transposed) for each in chosen if is_frozen(each.layers[0].weight)]
 
-    replacements = [each for each in (*seen.found.values(), *seen.routes) if each.module not in skipped]
+    replacements = [each for each in seen.found.values() if each.module not in skipped]
     forwards = [each for each in replacements if each.module is model and each.attribute == "forward"]
     if registry and not forwards and not is_patched(model):
         replacements.append(Replacement(model))
@@ -76,18 +75,6 @@ def undo(model: _M) -> _M:
     return model
 
 
-def _survey_with_routes(model: nn.Module, skipped: set[nn.Module]) -> Survey:
-    seen = survey(model)
-    if holds_pretrained(model):
-        if problem := transformers_problem():
-            seen.left[model, "fast route"] = problem
-        else:
-            from .route.recognition import find_routes
-
-            find_routes(model, seen, skipped)
-    return seen
-
-
 @contextmanager
 def _all_or_none(model: nn.Module) -> Iterator[None]:
     """Puts every module back as it was if the block is cut short, as by Ctrl-C."""
@@ -103,10 +90,6 @@ def _all_or_none(model: nn.Module) -> Iterator[None]:
             table.clear()
             table.update(before)
         raise
-    for table, before in tables:
-        for name, old in before.items():
-            if isinstance(old, Replacement) and table.get(name) is not old:
-                old.carry(None)  # which ends a cycle, so that the weights a route holds go at once
 
 
 def _install(model: nn.Module, replacements: list[Replacement], records: dict[nn.Module, Record]) -> None:
@@ -118,6 +101,7 @@ def _install(model: nn.Module, replacements: list[Replacement], records: dict[nn
                 del vars(module)[name]
             else:  # another library has wrapped ours, and keeps it under this name
                 vars(module)[name] = getattr(type(module), old.attribute).__get__(module)
+    share_recordings(replacements)
     for replacement in replacements:
         install(replacement)
     for module, record in records.items():

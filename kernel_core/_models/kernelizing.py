@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 
 from torch import nn
 
-from .._errors import ArgumentError, bad_argument, kind_of, warn_caller
+from .._errors import ArgumentError, bad_argument, kind_of
 from .._layers.packed import BITS
 from .._layers.replacement import RECORD, Record
 from .._selection.settings import Kernels, Use, layer_of
@@ -49,10 +49,8 @@ def kernelize(
             f"kernelize: the model is already quantized to {earlier.quantize}, so it cannot become {quantize}. "
             "Load the float model again."
         )
-    if holds_pretrained(model) and (problem := transformers_problem()):
-        if quantize:
-            raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
-        warn_caller(f"kernelize can replace only some of this model, which will be slower: {problem}", UserWarning)
+    if quantize and holds_pretrained(model) and (problem := transformers_problem()):
+        raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
     layer = layer_of("kernelize", kernels=kernel_registry)
     _register_quantizer(model, quantize is not None)
     return change(model, quantize, skip, Use(layer) if layer.kernels else None, freeze)

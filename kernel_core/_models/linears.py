@@ -1,5 +1,6 @@
 """Linear layers, those that hold their weight transposed included."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,20 @@ from .. import ops
 from .._errors import ArgumentError
 from .._layers.arithmetic import project
 from .._layers.packed import PackedWeight, codes_of, frozen_floats_of, is_frozen
-from .._layers.replacement import Mismatch, Recipe, Replacement
-from .._torch import ORDINARY_TYPES, any_autocast, module_tables
+from .._layers.replacement import Mismatch, Recipe
+from .._programs.graph import Node
+from .._torch import ORDINARY_TYPES, any_autocast, interception, module_tables
 from ..stored import stored
-from .probes import agree, noise, rows_of_every_size, same_gradients, same_in_training, stand_in
+from .forms import arguments_of, form_of
+from .replayed import Replayed
 
 
 @stored
-class Linear(Replacement):
+class Linear(Replayed):
     kind = "linear"
 
-    def __init__(self, module: nn.Module, transposed: bool) -> None:
-        super().__init__(module)
+    def __init__(self, module: nn.Module, transposed: bool, settings: Collection[str] = ()) -> None:
+        super().__init__(module, settings)
         self.transposed = transposed
 
     def features(self) -> tuple[int, int]:
@@ -30,7 +33,16 @@ class Linear(Replacement):
         rows, columns = weight.shape
         return (rows, columns) if self.transposed else (columns, rows)
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+    def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A tracer would see the floats of a packed weight, and torch serves only some uses of it from the codes."""
+        is_packed = type(module_tables(self.module)[0].get("weight")) is PackedWeight
+        return (
+            self.traced(*args, **kwargs)
+            if is_packed and interception() and self.current()
+            else self.own(*args, **kwargs)
+        )
+
+    def traced(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:
             return self.own(*args, **kwargs)
         weight: Any = self.module.weight
@@ -74,20 +86,14 @@ def recognise_linear(module: nn.Module) -> Recipe | None:
     if buffers or children or parameters.keys() - {"weight", "bias"}:
         raise Mismatch("it holds more than a weight and a bias")
 
-    double = stand_in(module)
-    for transposed in (False, True):
-        candidate = Linear(double, transposed)
-        inputs, outputs = candidate.features()
-        if bias is not None and bias.shape != (outputs,):
-            continue
-        try:
-            x = rows_of_every_size(2, 3, inputs, sizes=(1e-2, 1.0, 1e3))
-            matches = agree(candidate.run(x), candidate.own(x)) and agree(candidate.run(x[0]), candidate.own(x[0]))
-        except RuntimeError:  # the other orientation's width
-            continue
-        if matches:
-            x = noise(2, 3, inputs)
-            if not same_gradients(candidate, x) or not same_in_training(candidate, x):
-                raise Mismatch("in training it differs from linear")
-            return partial(Linear, transposed=transposed)
-    raise Mismatch("its output differs from linear's")
+    def form(x: Node, out: Node) -> bool | None:
+        given = arguments_of(out, "linear")
+        if given is None or given["x"] is not x or (given["bias"] and given["bias"].value) is not bias:
+            return None
+        transposed = given["weight"].name == "permute"
+        return transposed if (given["weight"].args[0] if transposed else given["weight"]).value is weight else None
+
+    found = form_of(module, list(weight.shape)[::-1], form, "a linear layer")
+    if not found.trains:
+        raise Mismatch("in training it differs from a linear layer")
+    return partial(Linear, transposed=found.form, settings=found.settings)

@@ -1,10 +1,10 @@
 """Gated MLPs: `down(act(gate(x)) * up(x))`, with `gate` and `up` as two layers or as the halves of one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
-from typing import Any, get_args
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,12 +12,12 @@ from .. import ops
 from .._layers.packed import frozen_floats_of
 from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
 from .._ops.builtin.activations import Activation as Activation
+from .._programs.graph import Node
 from .._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables
 from ..stored import stored
+from .forms import CHILD, RANKS, arguments_of, form_of
 from .linears import Linear
-from .probes import WIDTH, agree, noise, random_linear, rows_of_every_size, same_gradients, same_in_training, stand_in
-
-_ACTIVATIONS = get_args(Activation)
+from .replayed import Replayed
 
 
 @stored
@@ -34,13 +34,13 @@ class MLPForm:
 
 
 @stored
-class GatedMLP(Replacement):
+class GatedMLP(Replayed):
     """The projections are called as modules, so their hooks and any adapter that takes their place still run."""
 
     kind = "gated MLP"
 
-    def __init__(self, module: nn.Module, form: MLPForm) -> None:
-        super().__init__(module)
+    def __init__(self, module: nn.Module, form: MLPForm, settings: Collection[str] = ()) -> None:
+        super().__init__(module, settings)
         self.form = form
         # The activation and any dropout: what the op stands for.
         held = [*module.named_children(), *vars(module).items()]
@@ -49,21 +49,29 @@ class GatedMLP(Replacement):
             for name, value in held
             if callable(value) and not isinstance(value, Replacement) and name not in (form.gate, form.up, form.down)
         ]
+        self._attach()
+
+    def _attach(self) -> None:
+        super()._attach()
+        self._code = {
+            name: type(each).forward for name, each in getattr(self, "bypassed", ()) if isinstance(each, nn.Module)
+        }
 
     def intact(self) -> bool:
-        """Whether what the op stands for is still what was probed, and nobody listens to it."""
+        """Whether what the op stands for is still what was recorded, and nobody listens to it."""
         for name, part in self.bypassed:
             if getattr(self.module, name, None) is not part:
                 return False
             if isinstance(part, nn.Module):
                 listened_to = any(len(table) for table in (*hook_tables(part), *GLOBAL_HOOK_TABLES))
-                if listened_to or is_patched(part) or (part.training and vars(part).get("p")):
+                is_changed = is_patched(part) or type(part).forward is not self._code[name]
+                if listened_to or is_changed or (part.training and vars(part).get("p")):
                     return False
         return True
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+    def traced(self, /, *args: Any, **kwargs: Any) -> Any:
         module, form = self.module, self.form
-        if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES or x.is_nested:
+        if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES or x.is_nested or x.ndim not in RANKS:
             return self.own(*args, **kwargs)
         if (module.training and not form.trains) or not self.intact():
             return self.own(x)
@@ -89,44 +97,43 @@ class GatedMLP(Replacement):
 def recognise_mlp(module: nn.Module, found: Mapping[nn.Module, Replacement]) -> Recipe | None:
     linears = {name: found[child] for name, child in module.named_children() if child in found}
     features = {name: each.features() for name, each in linears.items() if isinstance(each, Linear)}
-    forms = list(_wirings(features))
+    widths = list(dict.fromkeys(_input_widths(features)))
     others = [child for name, child in module.named_children() if name not in features]
-    if not forms or isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+    if not widths or isinstance(module, (nn.ModuleList, nn.ModuleDict)):
         return None
     if any(True for each in others for _ in each.parameters()) or any(True for _ in module.parameters(recurse=False)):
         raise Mismatch("it has the projections of a gated MLP, and other parameters too")
-
-    x = rows_of_every_size(2, 4, WIDTH, sizes=(0.1, 1.0, 2.0, 1000.0))
-    failure = None
-    for wiring in forms:
-        substitutes: dict[nn.Module, nn.Module] = {}
-        for name, (inputs, outputs) in features.items():
-            sizes = (inputs, WIDTH) if name == wiring.down else (WIDTH, outputs)
-            substitutes[getattr(module, name)] = random_linear(*sizes, bias=True)
-        double = stand_in(module, substitutes)
-        try:
-            expected = double(x)
-        except RuntimeError as error:  # the shapes of another wiring
-            failure = error
-            continue
-        failure = None
-        for activation in _ACTIVATIONS:
-            candidate = GatedMLP(double, replace(wiring, activation=activation))
-            if agree(candidate.run(x), expected):
-                if not same_gradients(candidate, noise(2, 3, WIDTH)):
-                    raise Mismatch("its gradients differ from those of a gated MLP")
-                return partial(GatedMLP, form=replace(candidate.form, trains=same_in_training(candidate, x)))
-    raise Mismatch(f"its output differs from a gated MLP's with {', '.join(_ACTIVATIONS)}") from failure
+    seen = form_of(module, widths, _form, "a gated MLP", features)
+    return partial(GatedMLP, form=replace(seen.form, trains=seen.trains), settings=seen.settings)
 
 
-def _wirings(features: dict[str, tuple[int, int]]) -> Iterator[MLPForm]:
-    """The roles that the layers' (inputs, outputs) allow."""
-    if len(features) == 3:
-        for gate, up, down in permutations(features):
-            if features[gate] == features[up] and features[gate][1] == features[down][0]:
-                yield MLPForm(gate, up, down)
-    if len(features) == 2:
-        for both, down in permutations(features):
-            if features[both][1] == 2 * features[down][0] and features[both][0] == features[down][1]:
-                yield MLPForm(both, both, down, gate_first=True)
-                yield MLPForm(both, both, down, gate_first=False)
+def _form(x: Node, out: Node) -> MLPForm | None:
+    down = arguments_of(out, "linear")
+    gated = down and arguments_of(down["x"], "gated_activation")
+    if not down or not gated:
+        return None
+    gate, up = gated["gate"], gated["up"]
+    are_halves = gate.name == up.name == "narrow" and gate.args[0] is up.args[0]
+    if are_halves:
+        starts = {each.args[1:] for each in (gate, up)}
+        last, width = gate.ndim - 1, gate.shape[-1]
+        if starts != {(last, 0, 1), (last, width, 1)} or gate.args[0].shape[-1] != 2 * width:
+            return None
+    first, second = (arguments_of(each.args[0] if are_halves else each, "linear") for each in (gate, up))
+    if not first or not second or first["x"] is not x or second["x"] is not x:
+        return None
+    names = [each["weight"].name for each in (first, second, down)]
+    if len(set(names)) != 3 - are_halves or not all(each["weight"].fn is CHILD for each in (first, second, down)):
+        return None
+    return MLPForm(names[0], names[1], names[2], not are_halves or gate.args[2] == 0, gated["activation"])
+
+
+def _input_widths(features: dict[str, tuple[int, int]]) -> Iterator[int]:
+    """That the layers' (inputs, outputs) would allow in a gated MLP."""
+    for *first, down in permutations(features.values()) if len(features) in (2, 3) else ():
+        if (
+            first[0] == first[-1]
+            and first[0][1] * len(first) == 2 * down[0]
+            and (len(first) == 2 or first[0][0] == down[1])
+        ):
+            yield first[0][0]

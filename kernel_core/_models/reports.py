@@ -15,6 +15,7 @@ from .._specs import as_json
 from .._tables import as_text
 from ..stored import stored
 from .freezing import gains
+from .replayed import Replayed
 
 
 @stored
@@ -33,6 +34,7 @@ class ReportEntry:
 class ModelReport:
     replaced: tuple[ReportEntry, ...]
     left: tuple[ReportEntry, ...]
+    quantized_share: float = 0.0  # of the model's parameters, by count
 
     def to_dict(self) -> dict[str, Any]:
         """The same, as JSON's types."""
@@ -43,7 +45,10 @@ class ModelReport:
             return "nothing is replaced: kernelize has not changed this model"
         tables = {"replaced": _rows(self.replaced), "left alone": _rows(self.left)}
         lines = iter(as_text(None, [("", *row) for rows in tables.values() for row in rows], right=[1]).splitlines())
-        return "\n".join(line for title, rows in tables.items() if rows for line in (title, *islice(lines, len(rows))))
+        shown = [line for title, rows in tables.items() if rows for line in (title, *islice(lines, len(rows)))]
+        return "\n".join(
+            shown + [f"{self.quantized_share:.1%} of the weights are quantized"] * bool(self.quantized_share)
+        )
 
 
 def _rows(entries: tuple[ReportEntry, ...]) -> list[tuple[str, str, str, str]]:
@@ -65,20 +70,20 @@ def checked_model(model: object, of: str) -> None:
 
 
 def report(model: nn.Module) -> ModelReport:
-    """What `kernelize` replaced and what it left, with reasons. Print it, or read `replaced` and `left`."""
+    """What `kernelize` replaced and what it left, with reasons, and how each layer last ran. Print it, or read `replaced` and `left`."""
     checked_model(model, "report")
     replaced, left = [], []
+    inlined: set[nn.Module] = set()  # in the program of a module around them
     modules, advice = dict(model.named_modules()), dict(gains(model))
     for name, module in modules.items():
         kind = type(module).__name__
         for each in replacements_on(module):
-            if each.current():
-                detail = "; ".join(filter(None, (each.describe(), advice.get(module))))
-                replaced.append(ReportEntry(name, kind, each.kind, detail))
-            else:
-                left.append(
-                    ReportEntry(name, kind, each.kind, "its code, or that of a part, has changed since kernelize")
-                )
+            if isinstance(each, Replayed) and module not in inlined and (obstacle := each.obstacle()):
+                left.append(ReportEntry(name, kind, each.kind, obstacle))
+                continue
+            detail = "; ".join(filter(None, (each.describe(), advice.get(module))))
+            replaced.append(ReportEntry(name, kind, each.kind, detail))
+            inlined.update(module.modules() if isinstance(each, Replayed) and each.was_replayed() else ())
         if isinstance(module, nn.Embedding) and (codes := codes_of(module.weight)):
             detail = f"rows of an int{codes.bits} weight" + ", frozen" * is_frozen(module.weight)
             replaced.append(ReportEntry(name, kind, "embedding", detail))
@@ -90,4 +95,6 @@ def report(model: nn.Module) -> ModelReport:
             done = {"quantization": bool(codes_of(weight)), "freezing": is_frozen(weight)}
             if path in modules and not done.get(subject, any(done.values())):
                 left.append(ReportEntry(path, type(modules[path]).__name__, subject or None, reason))
-    return ModelReport(tuple(replaced), tuple(left))
+    sizes = [(each.numel(), bool(codes_of(each))) for each in model.parameters() if not nn.parameter.is_lazy(each)]
+    share = sum(size for size, is_quantized in sizes if is_quantized) / max(1, sum(size for size, _ in sizes))
+    return ModelReport(tuple(replaced), tuple(left), share)

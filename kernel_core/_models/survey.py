@@ -1,93 +1,139 @@
 """Looking a model over: what each module is, or why it is none of the things we know. Nothing is changed."""
 
-from collections.abc import Callable, Hashable, Iterator
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
-from .attention import recognise_attention
-from .linears import recognise_linear
+from .._torch import module_tables
+from .._transformers.recognition import is_pretrained
+from .linears import Linear, recognise_linear
 from .mlps import recognise_mlp
 from .norms import recognise_norm
-from .probes import fingerprint, probing
-from .rotary import recognise_rotary
+from .replayed import Attention, ReplayedLayer
+
+_BASE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 
 
 @dataclass(frozen=True)
 class Survey:
     found: dict[nn.Module, Replacement] = field(default_factory=dict)
-    # The fast route and the generation loop, which stand on what was found.
-    routes: list[Replacement] = field(default_factory=list)
-    # By module and subject: "" for the module itself, else a route's kind.
+    # By module and subject, which is "" for the module itself.
     left: dict[tuple[nn.Module, str], str] = field(default_factory=dict)
 
 
-def survey(model: nn.Module) -> Survey:
+def survey(model: nn.Module, skipped: Collection[nn.Module] = ()) -> Survey:
     result = Survey()
     verdicts: dict[Hashable, Recipe | Mismatch | None] = {}
-    for module, records_attentions in _children_first(model, False, set()):
+    layers = {layer for module in model.modules() if _repeats(module) for layer in module.children()}
+    for module in _children_first(model, set()):
         if is_patched(module):
             result.left[module, ""] = "something else has already replaced its forward"
             continue
         if isinstance(module, torch.jit.ScriptModule):
             result.left[module, ""] = "it is TorchScript"
             continue
-        key = _key(module, records_attentions, result)
+        key = _key(module, result)
         if key not in verdicts:
-            verdicts[key] = _verdict(module, records_attentions, result)
+            verdicts[key] = _verdict(module, result)
         verdict = verdicts[key]
-        if isinstance(verdict, Mismatch):
-            result.left[module, ""] = str(verdict)
-        elif verdict is not None:
+        whole = ReplayedLayer if module in layers and _is_layer(module) else Attention if _attends(module) else None
+        if callable(verdict):
             result.found[module] = verdict(module)
-        elif reason := _unrecognised(module):
-            result.left[module, ""] = reason
+        elif whole is None:
+            if verdict or any(True for _ in module.parameters(recurse=False)):
+                result.left[module, ""] = str(verdict or "no op computes it")
+        # A program would run the skipped module on ops too. A skipped linear layer only keeps its float weight.
+        elif any(each in skipped and not isinstance(result.found.get(each), Linear) for each in module.modules()):
+            result.left[module, whole.kind] = "it holds a skipped module"
+        else:
+            result.found[module] = whole(module)
     return result
 
 
-def _children_first(module: nn.Module, records: bool, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, bool]]:
-    """Each module, and whether the nearest of Transformers' models around it records attention weights by hooks."""
-    if module in seen:
-        return
-    seen.add(module)
-    if hasattr(type(module), "can_record_outputs"):
-        records = "attentions" in (getattr(module, "_can_record_outputs", None) or ())
-    for child in module.children():
-        yield from _children_first(child, records, seen)
-    yield module, records
+def _repeats(module: nn.Module) -> bool:
+    """A list of a model's layers, or a sequence of like blocks."""
+    kinds = [type(each) for each in module.children()]
+    return isinstance(module, nn.ModuleList) or (
+        isinstance(module, nn.Sequential) and len(set(kinds)) == 1 < len(kinds)
+    )
 
 
-def _key(module: nn.Module, records_attentions: bool, result: Survey) -> Hashable:
+def _is_layer(module: nn.Module) -> bool:
+    """A stage that holds many like layers is left to call them."""
+    if (
+        is_pretrained(module)
+        or isinstance(module, (nn.ModuleList, nn.ModuleDict))
+        or not any(True for _ in module.children())
+    ):
+        return False
+    stacks = [list(each.children()) for each in module.modules() if _repeats(each)]
+    return not any(
+        len(stack) > 1 and len(set(map(type, stack))) == 1 and any(map(_attends, stack[0].modules()))
+        for stack in stacks
+    )
+
+
+def _attends(module: nn.Module) -> bool:
+    """Only a guess at what is worth recording."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if not {"get_interface", "scaled_dot_product_attention"}.isdisjoint(getattr(code, "co_names", ())):
+        return not is_pretrained(module)
+    names = [type(each).__name__.lower() for each in (module, *module.children())]
+    return "attention" in names[0] and len(names) > 1 and not any("attention" in each for each in names[1:])
+
+
+def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
+    if module not in seen:
+        seen.add(module)
+        for child in module.children():
+            yield from _children_first(child, seen)
+        yield module
+
+
+def _key(module: nn.Module, result: Survey) -> Hashable:
     children = list(module.children())
     if any(True for child in children for _ in child.children()):
         return module
-    return fingerprint(module), records_attentions, *(child in result.found for child in children)
+    return _fingerprint(module), *(child in result.found for child in children)
 
 
-def _verdict(module: nn.Module, records_attentions: bool, result: Survey) -> Recipe | Mismatch | None:
+def _verdict(module: nn.Module, result: Survey) -> Recipe | Mismatch | None:
     recognisers: list[Callable[[nn.Module], Recipe | None]] = [
         recognise_linear,
-        partial(recognise_attention, records_attentions=records_attentions),
-        recognise_rotary,
         recognise_norm,
         partial(recognise_mlp, found=result.found),
     ]
     try:
-        with probing():
-            return next(filter(None, (recognise(module) for recognise in recognisers)), None)
+        return next(filter(None, (recognise(module) for recognise in recognisers)), None)
     except Mismatch as mismatch:
-        return Mismatch(str(mismatch))  # without the traceback, which holds the stand-in
+        return Mismatch(str(mismatch))  # without the traceback
 
 
-def _unrecognised(module: nn.Module) -> str | None:
-    """A reason for each module that does work of its own; containers and activations need none."""
-    if "attention" in type(module).__name__.lower() and not any(
-        "attention" in type(child).__name__.lower() for child in module.children()
-    ):
-        return "its own code computes the attention"
-    if any(True for _ in module.parameters(recurse=False)):
-        return "no op computes it"
-    return None
+def _fingerprint(module: nn.Module) -> Hashable:
+    """Equal for modules whose code would do the same, so that one look serves every layer of a model."""
+
+    def of(value: Any) -> Hashable:
+        if isinstance(value, (tuple, list)):
+            return tuple(map(of, value))
+        return value if isinstance(value, (bool, int, float, str)) else id(value)
+
+    def size_of(tensor: Tensor | None) -> Hashable:
+        if tensor is None or nn.parameter.is_lazy(tensor):
+            return None
+        return type(tensor), tensor.dtype, tensor.layout, tensor.shape
+
+    parameters, buffers, children = module_tables(module)
+    own = [each for each in vars(module).items() if each[0] not in _BASE_ATTRIBUTES]
+    return (
+        type(module),
+        *((name, of(value)) for name, value in own if not isinstance(value, Replacement)),
+        *((name, size_of(each)) for name, each in parameters.items()),
+        *((name, id(each)) for name, each in buffers.items()),
+        *((name, None if each is None else _fingerprint(each)) for name, each in children.items()),
+    )

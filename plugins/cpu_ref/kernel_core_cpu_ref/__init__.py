@@ -22,7 +22,16 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "quantized_matmul": _matmul.quantized_matmul,
     "quantized_linear": _matmul.quantized_linear,
 }
-_COMPOSITES = ("attention_block", "mlp_block")  # their bodies define them, in terms of the others
+# Their bodies define them, in terms of the others.
+_COMPOSITES = (
+    "attention_block",
+    "mlp_block",
+    "cached_attention",
+    "norm_linear",
+    "norm_qkv",
+    "linear_add",
+    "low_rank_add",
+)
 
 
 @kc.hookimpl

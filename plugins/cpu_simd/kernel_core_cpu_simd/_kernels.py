@@ -21,10 +21,12 @@ def _parameters_leave_the_sum(call: kc.Call) -> str | None:
 
 
 def _block_suits(call: kc.Call) -> str | None:
-    if call["x"].shape[-1] == 0:
-        return "x has no features"
+    return "x has no features" if call["x"].shape[-1] == 0 else _products_suit(call)
+
+
+def _products_suit(call: kc.Call) -> str | None:
     for name, weight in call.items():
-        if name.endswith("_weight") and name != "norm_weight" and isinstance(weight, kc.TensorSpec):
+        if name.endswith("weight") and name != "norm_weight" and isinstance(weight, kc.TensorSpec):
             product = kc.Call("linear", dict(x=call["x"], weight=weight, bias=None), call.device)
             if TORCH_ROUTES["linear"][0].accepts(product) is None:  # type: ignore[misc]
                 return "torch's matrix product is faster for many rows of a dense weight"
@@ -36,11 +38,16 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "add_rms_norm": dict(dtypes=_FLOATS),
     "attention": dict(dtypes=_FLOATS),
     "attention_block": dict(dtypes=_FLOATS, accepts=_block_suits),
+    "cached_attention": dict(dtypes=_FLOATS),
     "cross_entropy": dict(dtypes=_FLOATS),
     "gated_activation": dict(dtypes=_FLOATS),
     "layer_norm": dict(dtypes=_FLOATS),
     "linear": dict(dtypes=_FLOATS),
+    "linear_add": dict(dtypes=_FLOATS, accepts=_products_suit),
+    "low_rank_add": dict(dtypes=_FLOATS, accepts=_products_suit),
     "mlp_block": dict(dtypes=_FLOATS, accepts=_block_suits),
+    "norm_linear": dict(dtypes=_FLOATS, accepts=_products_suit),
+    "norm_qkv": dict(dtypes=_FLOATS, accepts=_products_suit),
     "quantized_linear": dict(dtypes=_FLOATS),
     "quantized_matmul": dict(dtypes={"a": (torch.int8, *_FLOATS)}, accepts=_parameters_leave_the_sum),
     "rms_norm": dict(dtypes=_FLOATS),

@@ -3,9 +3,6 @@
 namespace kc {
 namespace {
 
-// Beyond these, a cap flattens every score or changes none, and it or its inverse would leave float32's range.
-constexpr double kLowestCap = 1e-30, kHighestCap = 1e30;
-
 void attention(Call& call) {
   const View q = call.tensor("q", kFloats), k = call.tensor("k", q.dtype), v = call.tensor("v", q.dtype);
   call.require_rank(q, 4, 4);
@@ -25,13 +22,7 @@ void attention(Call& call) {
   const bool causal = call.flag("causal");
   const float scale = read_scale(call, q.shape[3]);
   const int64_t window = read_window(call, keys);
-  float softcap = 0;
-  if (!call.is_none("softcap")) {
-    const double given = call.number("softcap");
-    if (!(given > 0 && given < __builtin_inf()))
-      call.fail("softcap must be finite and positive, or None; got %g", given);
-    softcap = given < kLowestCap ? kLowestCap : given > kHighestCap ? kHighestCap : given;
-  }
+  const float softcap = read_softcap(call);
   attend({q, k, v, call.output(q.dtype, 4, out_shape), mask, causal, scale, window, softcap}, call.scratch);
 }
 

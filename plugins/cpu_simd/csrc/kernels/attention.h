@@ -36,8 +36,39 @@ inline int64_t read_window(Call& call, int64_t keys) {
   return given < keys ? call.integer("window") : 0;
 }
 
+inline float read_softcap(Call& call) {
+  // Beyond these, a cap flattens every score or changes none, and it or its inverse would leave float32's range.
+  constexpr double kLowest = 1e-30, kHighest = 1e30;
+  if (call.is_none("softcap")) return 0;
+  const double given = call.number("softcap");
+  if (!(given > 0 && given < __builtin_inf())) call.fail("softcap must be finite and positive, or None; got %g", given);
+  return given < kLowest ? kLowest : given > kHighest ? kHighest : given;
+}
+
 inline char* address(const View& view, int64_t batch, int64_t head, int64_t index) {
   return view.data + batch * view.strides[0] + head * view.strides[1] + index * view.strides[2];
+}
+
+inline void write_head(const float* head, const View& cache, int64_t sample, int64_t index, int64_t place) {
+  char* target = address(cache, sample, index, place);
+  with_float_type(cache.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (cache.strides[3] == sizeof(T)) return convert(head, reinterpret_cast<T*>(target), cache.shape[3]);
+    for (int64_t i = 0; i < cache.shape[3]; ++i)
+      convert(head + i, reinterpret_cast<T*>(target + i * cache.strides[3]), 1);
+  });
+}
+
+// Rows of whole heads, `pitch` elements apart, as [batch, heads, seq, dim].
+inline View by_head(void* data, DType dtype, int64_t pitch, const int64_t* shape, Arena& scratch) {
+  const int itemsize = dtype == kF32 ? 4 : 2;
+  int64_t* strides = take<int64_t>(scratch, 4);
+  strides[3] = itemsize;
+  strides[2] = pitch * itemsize;
+  strides[1] = shape[3] * itemsize;
+  strides[0] = shape[2] * strides[2];
+  const int64_t count = shape[0] * shape[1] * shape[2] * shape[3];
+  return {"heads", static_cast<char*>(data), dtype, itemsize, 4, count, shape, strides};
 }
 
 }  // namespace

@@ -52,8 +52,8 @@ struct Heads {
           rotate(adjusted(parts[0], projected[row], first), queries[token] + first);
         for (int64_t head = 0; head < keys.shape[1]; ++head) {
           rotate(adjusted(parts[1], projected[row], head * dim), key);
-          write(key, keys, sample, head, place);
-          write(adjusted(parts[2], projected[row], head * dim), values, sample, head, place);
+          write_head(key, keys, sample, head, place);
+          write_head(adjusted(parts[2], projected[row], head * dim), values, sample, head, place);
         }
       }
     });
@@ -69,27 +69,7 @@ struct Heads {
     if (part.gains) norm.apply(head, part.gains, head);
     return head;
   }
-
-  static void write(const float* head, const View& cache, int64_t sample, int64_t index, int64_t place) {
-    char* target = address(cache, sample, index, place);
-    with_float_type(cache.dtype, [&](auto element) {
-      using T = decltype(element);
-      if (cache.strides[3] == sizeof(T)) return convert(head, reinterpret_cast<T*>(target), cache.shape[3]);
-      for (int64_t i = 0; i < cache.shape[3]; ++i) convert(head + i, reinterpret_cast<T*>(target + i * cache.strides[3]), 1);
-    });
-  }
 };
-
-// Rows of whole heads as [batch, heads, seq, dim].
-View by_head(Rows<float> rows, const int64_t* shape, Arena& scratch) {
-  int64_t* strides = take<int64_t>(scratch, 4);
-  strides[3] = sizeof(float);
-  strides[2] = rows.pitch * strides[3];
-  strides[1] = shape[3] * strides[3];
-  strides[0] = shape[2] * strides[2];
-  const int64_t count = shape[0] * shape[1] * shape[2] * shape[3];
-  return {"heads", reinterpret_cast<char*>(rows[0]), kF32, sizeof(float), 4, count, shape, strides};
-}
 
 void attention_block(Call& call) {
   const View x = call.tensor("x", kFloats);
@@ -145,7 +125,8 @@ void attention_block(Call& call) {
     project(parts, normed, pass.size(), projected);
     heads.finish(pass, projected, queries);
   }
-  const View q_view = by_head(queries, q_shape, call.scratch), out_view = by_head(attended, q_shape, call.scratch);
+  const View q_view = by_head(queries[0], kF32, queries.pitch, q_shape, call.scratch);
+  const View out_view = by_head(attended[0], kF32, attended.pitch, q_shape, call.scratch);
   attend({q_view, keys, values, out_view, mask, true, scale, window, 0}, call.scratch);
   const Input mixed(call.scratch, step, may_round, o);
   for (int64_t done = 0; done < rows; done += step)

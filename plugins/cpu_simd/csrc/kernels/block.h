@@ -1,27 +1,13 @@
 // What the two halves of a decoder layer share: they normalize x on the way in, and add to it on the way out.
 #pragma once
 
-#include "kernels/matmul/multiply.h"
-#include "kernels/rms.h"
+#include "kernels/projection.h"
 
 namespace kc {
 namespace {
 namespace block {
 
 using namespace matmul;
-
-// A checked optional vector as float32, or null.
-inline const float* read_floats(Call& call, const char* name, int64_t length) {
-  const View view = call.optional_tensor(name, kFloats);
-  if (view.name) call.require_shape(view, 1, &length);
-  return view.name && length ? float_vector(view, 0, call.scratch) : nullptr;
-}
-
-inline Weight read_projection(Call& call, const char* name, int64_t outputs, int64_t inputs) {
-  const Weight weight = read_weight(call, name);
-  require_weight_shape(call, weight, outputs, inputs);
-  return weight;
-}
 
 // The residual stream. `out` starts as a copy of x, made while its rows are normalized.
 class Stream {

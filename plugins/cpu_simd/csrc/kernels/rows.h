@@ -141,5 +141,12 @@ inline const float* float_vector(const View& view, float offset, Arena& scratch)
   return shifted;
 }
 
+// A checked optional vector, plus `offset`, as float32; or null.
+inline const float* read_floats(Call& call, const char* name, int64_t length, float offset = 0) {
+  const View view = call.optional_tensor(name, kFloats);
+  if (view.name) call.require_shape(view, 1, &length);
+  return view.name && length ? float_vector(view, offset, call.scratch) : nullptr;
+}
+
 }  // namespace
 }  // namespace kc

@@ -1,0 +1,413 @@
+"""Running code without running it: among proxies, on tensors that have no values, and with no effect on anything.
+
+Python itself executes the code, and reaches the world only through the recorder. So every read is noted, and whatever
+cannot be vouched for is refused before it happens.
+"""
+
+import enum
+import functools
+import re
+import sys
+from contextvars import ContextVar
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    UnionType,
+    WrapperDescriptorType,
+)
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from .._calling.dispatch import entry_point
+from .._ops.op import OPS, Op
+from .._torch import METHODS, is_tensor_function
+from . import calls
+from .containers import CONTAINERS, call_method, entry
+from .functions import STAND_INS, Globals, copy_of, has_assigned, is_harmless
+from .graph import Graph, Node, Refusal, mapped
+from .proxies import BINARY, Handle, handle_of
+from .reads import Reads, Ref, Tier
+from .sizes import Size, Symbol
+from .tensors import ATTRIBUTES, QUESTIONS, Shape, input_node, is_tensor
+from .watch import ABSENT
+
+# Values that cannot change, and that recorded code gets as they are. The first kinds are compared, the second are unique.
+_EQUAL = (int, float, str, bytes, complex, range, frozenset, torch.device, torch.Size, torch.finfo, np.number, np.bool_)
+_UNIQUE = (
+    type(None), bool, type(...), type(NotImplemented), type(ABSENT), enum.Enum, CodeType, UnionType, re.Pattern,
+    torch.dtype, torch.layout, torch.memory_format,
+)  # fmt: skip
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
+_MEMOIZED = type(functools.cache(id))
+_QUERY = re.compile(r"_?(is|get|has)_\w+|promote_types")
+# A program is kept for one state of these, and no other is replayed.
+_SETTLED = {"_get_tracing_state": None, "_is_tracing": False}
+
+
+class Recorder:
+    def __init__(self, graph: Any = None) -> None:
+        self.graph: Graph = graph or Graph()
+        self.reads = Reads()
+        self.refusal: str | None = None
+        self.changed: dict[Handle, None] = {}  # the dicts and lists that the program is to write to
+        self.handles: dict[int, Handle] = {}  # by the id of the real object
+        self.inputs: list[Node] = []
+        self._wrapped: dict[str, Any] = {}  # by variable
+
+    def refuse(self, reason: str) -> NoReturn:
+        """The first reason stands, even if the code catches everything."""
+        frame: Any = sys._getframe()
+        names = []
+        while frame:
+            if type(frame.f_globals) is Globals:
+                names.append((str(frame.f_globals.own["__name__"]).startswith("torch."), frame.f_code.co_qualname))
+            frame = frame.f_back
+        where = min(names, key=lambda each: each[0], default=(False, "it"))[1]
+        self.refusal = self.refusal or f"{where.replace('.<locals>', '')} {reason}"
+        raise Refusal(self.refusal)
+
+    def finish(self) -> None:
+        if any(map(has_assigned, self.handles.values())):
+            self.refusal = self.refusal or "it assigns to a variable of an enclosing function"
+        if any(each.kind is ContextVar and each.stored for each in self.handles.values()):
+            self.refusal = self.refusal or "it leaves a context variable set"
+        if self.refusal:
+            raise Refusal(self.refusal)
+
+    def release(self) -> None:
+        """Its parts refer to each other, and would keep the call's tensors until the next garbage collection."""
+        for handle in self.handles.values():
+            handle.value = None
+            handle.known.clear()
+        for node in self.inputs:
+            node.value = None
+
+    # From real values to those that the code gets.
+
+    def fixed(self, value: Any) -> Any:
+        return self.wrap(value, self.reads.constant(value))
+
+    def read(self, kind: str, owner: Any, ref: Ref, *key: tuple[Any, Ref]) -> Any:
+        value, own = self.reads.read(kind, owner, ref, *key, fresh=is_tensor)
+        wrapped = self.wrap(value, own, given=ref.tier == Tier.GIVEN)
+        if kind == "entry" and (handle := handle_of(wrapped)) and handle.node and key[0][1].tier == Tier.FIXED:
+            handle.node.place = handle.node.place or (ref, key[0][0])
+        return wrapped
+
+    def field(self, handle: Handle, name: str) -> Any:
+        if handle.ref is None:
+            self.refuse(f"uses the slot {name} of an object that it made")
+        if (name,) not in handle.known:
+            handle.known[name,] = self.read("field", handle.value, handle.ref, (name, self.reads.constant(name)))
+        return handle.known[name,]
+
+    def wrap(self, value: Any, ref: Ref, given: bool | None = None) -> Any:
+        """`given` says that it came with the call, so that its sizes, if it is a tensor, may change."""
+        if ref.text not in self._wrapped:
+            self._wrapped[ref.text] = self._wrap(value, ref, ref.tier == Tier.GIVEN if given is None else given)
+        return self._wrapped[ref.text]
+
+    def _wrap(self, value: Any, ref: Ref, given: bool) -> Any:
+        kind, reads, name = type(value), self.reads, ref.text
+        is_unique = issubclass(kind, (*_UNIQUE, type, ModuleType, *_NATIVE))
+        if is_unique and ref.tier:
+            reads.require(f"{name} is {reads.constant(value).text}", ref.tier)
+            return self.fixed(value)
+        if issubclass(kind, _UNIQUE) or is_harmless(value):
+            return value
+        if (earlier := self.handles.get(id(value))) and earlier.ref:
+            reads.require(f"{name} is {earlier.ref.text}", max(ref.tier, earlier.ref.tier))
+            return earlier.proxy
+        reads.require(f"type({name}) is {reads.constant(kind).text}", ref.tier)
+        if kind is int and ref.tier:
+            return self.graph.sizes.new(name, Symbol(value, is_setting=ref.tier == Tier.HELD))
+        if issubclass(kind, _EQUAL) and (kind in _EQUAL or kind.__module__ == "numpy"):
+            same = f"{name} == {reads.constant(value).text}"
+            is_odd = kind is float and (value == 0 or value != value)  # zero has two signs, and NaN equals nothing
+            reads.require(f"repr({name}) == {repr(value)!r}" if is_odd else same, ref.tier)
+            return Shape(value) if kind is torch.Size else value
+        if kind is tuple:
+            reads.require(f"len({name}) == {len(value)}", ref.tier)
+            return tuple(self.wrap(each, reads.part(each, ref, f"[{n}]"), given) for n, each in enumerate(value))
+        handle = Handle(self, kind, value, ref)
+        if is_tensor(value):
+            handle.node = node = self._guarded(self.input, value, ref, given)
+            self.inputs += [node, *(node.matrix or ())[:1]]
+        self.handles[id(value)] = handle
+        return handle.proxy
+
+    def input(self, value: Any, ref: Ref, given: bool) -> Node:
+        return input_node(self.graph, self.reads, value, ref, symbolic=given)
+
+    def tensor(self, node: Node, kind: type = torch.Tensor) -> Any:
+        return Handle(self, kind, node=node).proxy
+
+    def constant(self, value: Any) -> Any:
+        """The real value behind one that is the same in every call."""
+        if type(value) is tuple:
+            return tuple(map(self.constant, value))
+        if handle := handle_of(value):
+            is_fixed = handle.ref and handle.ref.tier == Tier.FIXED and not handle.node
+            return handle.value if is_fixed else self.refuse(f"uses a {handle.kind.__name__} as a constant")
+        if type(value) is Handle:
+            self.refuse("uses an object's id")
+        return int(value) if type(value) is Size else value
+
+    # Attributes, as Python looks them up.
+
+    def attribute(self, handle: Handle, name: str) -> Any:
+        try:
+            return self.special(handle, "__getattribute__", name)
+        except AttributeError:
+            if self.reads.lookup(handle.kind, "__getattr__") is ABSENT:
+                raise
+        return self.special(handle, "__getattr__", name)
+
+    def special(self, handle: Handle, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A method that Python looks up on the type."""
+        found = self.reads.lookup(handle.kind, name)
+        if name == "__hash__" and (handle.node or found is object.__hash__ or found is type.__hash__):
+            return id(handle)
+        if name == "__call__" and getattr(handle.kind, "recorded_as", None):
+            return self.attribute(handle, handle.kind.recorded_as)(*args, **kwargs)  # type: ignore[attr-defined]
+        if type(found) in _NATIVE:
+            return self._native_method(found, handle, args, kwargs)
+        if found is not ABSENT and found is not None:
+            result = self.bound(found, handle.proxy, handle.kind)(*args, **kwargs)
+            return bool(result) if name == "__bool__" else result
+        if name in BINARY:
+            return NotImplemented
+        if name == "__bool__":
+            return self.reads.lookup(handle.kind, "__len__") is ABSENT or bool(self.special(handle, "__len__"))
+        if name in ("__iter__", "__contains__", "__reversed__"):
+            if name == "__contains__" and self.reads.lookup(handle.kind, "__iter__") is not ABSENT:
+                return args[0] in list(self.special(handle, "__iter__"))
+            if self.reads.lookup(handle.kind, "__getitem__") is not ABSENT:
+                self.refuse(f"loops over a {handle.kind.__name__}")
+        raise TypeError(f"a {handle.kind.__name__} has no {name}")
+
+    def bound(self, found: Any, proxy: Any, kind: type) -> Any:
+        """What a class's attribute gives for an instance; for the class itself if `proxy` is None."""
+        own = type(found)
+        if own is FunctionType or own in (MethodDescriptorType, WrapperDescriptorType, _MEMOIZED):
+            return self.fixed(found) if proxy is None else MethodType(self.fixed(found), proxy)
+        if own is staticmethod or own is classmethod:
+            function = self.fixed(found.__func__)
+            return function if own is staticmethod else MethodType(function, self.fixed(kind))
+        if own is property and proxy is not None:
+            return self.fixed(found.fget)(proxy)
+        if own in (GetSetDescriptorType, MemberDescriptorType) and (handle := handle_of(proxy)):
+            return self._native_attribute(handle, found.__name__)
+        getter = self.reads.lookup(own, "__get__")
+        if type(getter) is FunctionType:
+            return self.fixed(getter)(self.fixed(found), proxy, self.fixed(kind))
+        return self.fixed(found)
+
+    def _native_attribute(self, handle: Handle, name: str) -> Any:
+        if name == "__class__":
+            return self.fixed(handle.kind)
+        if handle.node and name in ATTRIBUTES:
+            return ATTRIBUTES[name](handle.node)
+        if handle.node and name in ("T", "mT"):
+            return self.torch_call(None, (handle.proxy,), {}, name)
+        if handle.node and name == "data":
+            return self.torch_call(METHODS.detach, (handle.proxy,), {})
+        if handle.node:
+            self.refuse(f"reads a tensor's {name}")
+        if name == "__dict__" and handle.ref is None:
+            return handle.known["own"]
+        if issubclass(handle.kind, type) and (name == "__dict__" or handle.value.__flags__ & 1 << 8):
+            return self.refuse("looks into a class") if name == "__dict__" else self.fixed(getattr(handle.value, name))
+        return self.field(handle, name)
+
+    def _own_table(self, handle: Handle) -> Handle | None:
+        if "own" not in handle.known:
+            has_one = handle.ref is not None and handle.kind.__dictoffset__
+            handle.known["own"] = self.field(handle, "__dict__") if has_one else None
+        return handle_of(handle.known["own"])
+
+    def _usual_attribute(self, handle: Handle, name: str) -> Any:
+        lookup, proxy = self.reads.lookup, handle.proxy
+        found = lookup(handle.kind, name)
+        if handle.node and handle.node.dtype is None and name in ("shape", "device"):  # a quantized weight
+            return getattr(handle.node, name)
+        if found is not ABSENT and lookup(type(found), "__set__") is not ABSENT:
+            return self.bound(found, proxy, handle.kind)
+        if issubclass(handle.kind, type):
+            if (inherited := lookup(handle.value, name)) is not ABSENT:
+                return self.bound(inherited, None, handle.value)
+        # A method that is set on one tensor is too rare to look for on every call.
+        elif not (handle.node and found is not ABSENT) and (table := self._own_table(handle)):
+            if (value := entry(self, table, name)) is not ABSENT:
+                return value
+            if issubclass(handle.kind, ModuleType) and (lazy := entry(self, table, "__getattr__")) is not ABSENT:
+                return lazy(name) if found is ABSENT else self.bound(found, proxy, handle.kind)
+        if found is ABSENT:
+            raise AttributeError(name)
+        return self.bound(found, proxy, handle.kind)
+
+    def _assign(self, handle: Handle, name: str, value: Any) -> None:
+        found = self.reads.lookup(handle.kind, name)
+        if type(found) is property and found.fset:
+            return self.fixed(found.fset)(handle.proxy, value)  # type: ignore[no-any-return]
+        is_plain = not handle.node and self.reads.lookup(type(found), "__set__") is ABSENT
+        table = self._own_table(handle) if is_plain and not issubclass(handle.kind, type) else None
+        if table is None or (table.ref and table.ref.tier != Tier.GIVEN):
+            self.refuse(f"sets the attribute {name}")
+        return self.store(table, name, value)
+
+    def store(self, handle: Handle, key: Any, value: Any) -> None:
+        """Only what came with the call may change, as a cache does."""
+        if handle.ref and handle.ref.tier != Tier.GIVEN:
+            self.refuse(f"changes a {handle.kind.__name__}")
+        handle.stored[key] = value
+        if handle.ref:
+            self.changed[handle] = None
+
+    # Calls.
+
+    def _native_method(self, method: Any, handle: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = method.__name__
+        if name == "__getattribute__":
+            return self._usual_attribute(handle, self.constant(args[0]))
+        if name == "__setattr__":
+            return self._assign(handle, *args)
+        if name == "__call__":
+            return self.call(handle, args, kwargs)
+        if handle.node and is_tensor_function(method):
+            return self.torch_call(method, (handle.proxy, *args), kwargs)
+        if issubclass(handle.kind, CONTAINERS) and method.__objclass__ is not object and not kwargs:
+            return call_method(self, handle, name, args)
+        if method.__objclass__ is object and name in ("__init__", "__eq__", "__lt__", "__le__", "__gt__", "__ge__"):
+            return None if name == "__init__" else NotImplemented
+        if method is object.__ne__:
+            equal = self.special(handle, "__eq__", *args)
+            return equal if equal is NotImplemented else not equal
+        if handle.kind is ContextVar and name in ("get", "set", "reset"):
+            return self._context_variable(handle, name, *args)
+        if issubclass(handle.kind, type) and name in ("__or__", "__ror__"):
+            return handle.value | self.constant(args[0])
+        return self.refuse(f"calls {handle.kind.__name__}.{name}")
+
+    def _context_variable(self, handle: Handle, name: str, *args: Any) -> Any:
+        """The code may set one for a while. `stored` has each value under its token."""
+        assert handle.ref is not None
+        if name == "set":
+            handle.stored[token := object()] = args[0]
+            return token
+        if name == "reset":
+            return None if handle.stored and handle.stored.popitem()[0] is args[0] else self.refuse("resets a variable")
+        if handle.stored:
+            return next(reversed(handle.stored.values()))
+        ref = self.reads.let(f"{handle.ref.text}.get({'ABSENT' * len(args)})", Tier.GIVEN)
+        value = self.wrap(handle.value.get(ABSENT) if args else handle.value.get(), ref)
+        return args[0] if value is ABSENT else value
+
+    def call(self, handle: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        value, kind = handle.value, handle.kind
+        if stand_in := STAND_INS.get(id(value)):
+            return stand_in(self, *args, **kwargs)
+        if kind is FunctionType:
+            if (op := OPS.get(vars(value).get("op_name", ""))) and entry_point(op) is value:
+                return self.op_call(op, handle, args, kwargs)
+            if "copy" not in handle.known:
+                handle.known["copy"] = copy_of(self, handle)
+            return handle.known["copy"](*args, **kwargs)
+        if kind is MethodType:
+            return self.field(handle, "__func__")(self.field(handle, "__self__"), *args, **kwargs)
+        if issubclass(kind, functools.partial):
+            function, first, named = (self.field(handle, each) for each in ("func", "args", "keywords"))
+            return function(*first, *args, **dict(named.items()) | kwargs)
+        if issubclass(kind, type):
+            return self._made(value, args, kwargs)
+        if kind in (MethodDescriptorType, WrapperDescriptorType) and args and (receiver := handle_of(args[0])):
+            return self._native_method(value, receiver, args[1:], kwargs)
+        if kind is _MEMOIZED and handle.ref and handle.ref.tier == Tier.FIXED:
+            # It declares that one call stands for all, so this is that call.
+            return self.fixed(value(*map(self.constant, args), **mapped(kwargs, self.constant)))
+        if kind is BuiltinFunctionType and (value.__module__ or "").startswith("torch"):
+            if value.__name__.lstrip("_").startswith("has_torch_function"):
+                return False
+            if _QUERY.fullmatch(value.__name__) and not any(map(handle_of, args)) and not kwargs:
+                return self._asked(value, args)
+            if is_tensor_function(value):
+                return self.torch_call(value, args, kwargs)
+        return self.refuse(f"calls {getattr(value, '__qualname__', None) or kind.__name__}")
+
+    def _asked(self, question: Any, args: tuple[Any, ...]) -> Any:
+        """About torch's state, which every call asks again."""
+        if question.__name__ in _SETTLED:
+            return _SETTLED[question.__name__]
+        if question is torch.is_grad_enabled:
+            return self.graph.gradients
+        args = self.constant(args)
+        texts = [self.reads.constant(each).text for each in (question, *args)]
+        return self.wrap(question(*args), self.reads.let(f"{texts[0]}({', '.join(texts[1:])})", Tier.GIVEN))
+
+    def _made(self, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An instance of a plain class. It becomes real only if the program keeps it."""
+        lookup = self.reads.lookup
+        if lookup(kind, "__new__") is not object.__new__ or lookup(kind, "__del__") is not ABSENT:
+            self.refuse(f"makes a {kind.__name__}")
+        handle = Handle(self, kind, object.__new__(kind))
+        handle.known["own"] = Handle(self, dict).proxy
+        self.special(handle, "__init__", *args, **kwargs)
+        return handle.proxy
+
+    def operand(self, value: Any) -> Any:
+        """An argument, as the graph takes it."""
+        if type(value) is Shape:
+            return tuple(value)
+        if handle := handle_of(value):
+            if issubclass(handle.kind, list):
+                return mapped(list(value), self.operand)
+            return handle.node or self.refuse(f"gives torch a {handle.kind.__name__}")
+        if not issubclass(type(value), (*_EQUAL, *_UNIQUE, Size)) and value not in (int, float, bool):
+            self.refuse(f"gives torch a {type(value).__name__}")
+        return value
+
+    def _guarded(self, work: Any, *args: Any) -> Any:
+        """The code's own handlers must not take an error of ours for one of torch's."""
+        asked = self.graph.sizes.asked.copy()
+        try:
+            return work(*args)
+        except Refusal as refusal:
+            reason = str(refusal)
+        except Exception as error:
+            reason = f"makes a call that fails: {str(error).partition(chr(10))[0]:.100}"
+        finally:
+            self.graph.sizes.asked = asked
+        return self.refuse(reason)
+
+    def torch_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None = None) -> Any:
+        operands, options = mapped((args, kwargs), self.operand)
+        if name is None and fn.__name__ in QUESTIONS:
+            return QUESTIONS[fn.__name__](*operands, **options)
+        result = self._guarded(self.add_call, fn, operands, options, name)
+        first = handle_of(args[0]) if args else None
+        if first and type(result) is calls.Rebound:
+            first.node = result[0]
+            return args[0]
+        return args[0] if first and result is first.node else self._tensors(result)
+
+    def add_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None) -> Any:
+        return calls.call(self.graph, fn, args, kwargs, name)
+
+    def op_call(self, op: Op, function: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function.ref:
+            self.reads.require(f"{function.ref.text} is {self.reads.constant(function.value).text}", function.ref.tier)
+        return self._tensors(self._guarded(self.graph.op, op, *mapped((args, kwargs), self.operand)))
+
+    def _tensors(self, result: Any) -> Any:
+        if isinstance(result, (tuple, list)):
+            return type(result)([self.tensor(each) for each in result])
+        return None if result is None else self.tensor(result)

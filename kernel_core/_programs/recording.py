@@ -1,0 +1,131 @@
+"""One call of a module, recorded, matched and made into code."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from .. import _cache
+from .._calling.autocast import autocast_dtype
+from .._ops.op import Op
+from .._selection import scope
+from .._torch import any_autocast
+from .containers import CONTAINERS
+from .emitting import Code, Made, emit
+from .graph import Refusal
+from .lowering import fuse, lower
+from .matching import Matcher
+from .proxies import handle_of
+from .reads import Ref, Tier
+from .recorder import Recorder
+from .tensors import Shape
+from .watch import Watch
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    code: Code
+    fixed: Watch
+    refusal: str | None  # why the code must run as written
+    ops: tuple[str, ...]
+    tables: Callable[[], object]  # the dispatcher's, under which it was matched
+    scope: object  # its key, kept alive since a state holds only the address
+
+
+def _escaped(recorder: Recorder, value: Any, seen: set[int]) -> Any:
+    """What the program returns or stores, as the generated code can make it."""
+    kind, handle = type(value), handle_of(value)
+    if kind in (list, dict) or (handle and not handle.ref and not handle.node):
+        if id(value) in seen:
+            recorder.refuse("keeps an object of its own in two places")
+        seen.add(id(value))
+    if kind is Shape:
+        return torch.Size(map(int, value))
+    if kind in (tuple, list):
+        return kind([_escaped(recorder, each, seen) for each in value])
+    if kind is dict:
+        return {recorder.constant(key): _escaped(recorder, each, seen) for key, each in value.items()}
+    if handle is None or handle.node:
+        return recorder.operand(value)
+    if handle.ref:
+        return handle.ref
+    table = handle_of(handle.known.get("own"))
+    if table is None:
+        recorder.refuse("keeps the attributes of an object that it made")
+    return Made(handle.kind, _escaped(recorder, table.stored, seen))
+
+
+def _outputs(recorder: Recorder, result: Any) -> tuple[Any, list[Any]]:
+    """The result, and each write as (table, (key,), value), or (list, None, value) for an item that is appended."""
+    seen: set[int] = set()
+    writes = []
+    for handle in recorder.changed:
+        if handle.kind not in (dict, list):
+            recorder.refuse(f"changes a {handle.kind.__name__}")
+        for key, value in handle.stored.items():
+            writes.append((handle.ref, (key,) if handle.kind is dict else None, _escaped(recorder, value, seen)))
+    return _escaped(recorder, result, seen), writes
+
+
+def _require_distinct(recorder: Recorder) -> None:
+    """The code may have asked whether two things are one."""
+    handles = [
+        each for each in recorder.handles.values() if each.ref and not issubclass(each.kind, (*CONTAINERS, type))
+    ]
+    held = {each.kind for each in handles if each.ref.tier == Tier.HELD}  # type: ignore[union-attr]
+    steady = [each.ref.text for each in handles if each.kind in held and each.ref and each.ref.tier < Tier.GIVEN]
+    recorder.reads.require(f"len(set(map(id, [{', '.join(steady)}]))) == {len(steady)}", Tier.HELD)
+    given = [each for each in handles if each.ref and each.ref.tier == Tier.GIVEN]
+    kinds = {each.kind for each in given}
+    for one, other in combinations([each for each in handles if each.kind in kinds], 2):
+        assert one.ref and other.ref  # noqa: PT018
+        if one.kind is not other.kind or Tier.GIVEN not in (one.ref.tier, other.ref.tier):
+            continue
+        if one.node and other.node and (one.kind is not torch.Tensor or one.node.ndim != other.node.ndim):
+            continue
+        recorder.reads.require(f"{one.ref.text} is not {other.ref.text}", Tier.GIVEN)
+
+
+def run_recorded(recorder: Recorder, work: Callable[[], Any]) -> str | None:
+    """Gives the recorder's graph its outputs; or says why the code cannot be replayed."""
+    try:
+        result = work()
+        recorder.finish()
+        recorder.graph.outputs = _outputs(recorder, result)
+    except Refusal:
+        pass
+    except Exception as error:
+        message = str(error).partition("\n")[0]
+        recorder.refusal = recorder.refusal or f"it raised {type(error).__name__} while it was recorded: {message:.100}"
+    return recorder.refusal
+
+
+def record(function: Callable[..., Any], module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    """Of `function(module, *args, **kwargs)`."""
+    recorder, tables = Recorder(), _cache.tables
+    reads, graph = recorder.reads, recorder.graph
+
+    def work() -> Any:
+        reads.require(f"len(kwargs) == {len(kwargs)}", Tier.GIVEN)
+        own = recorder.wrap(module, Ref("module", Tier.HELD))
+        given = recorder.wrap(args, Ref("args", Tier.GIVEN))
+        named = {name: recorder.wrap(each, reads.let(f"kwargs[{name!r}]", Tier.GIVEN)) for name, each in kwargs.items()}
+        return recorder.fixed(function)(own, *given, **named)
+
+    refusal = run_recorded(recorder, work)
+    inputs = recorder.inputs
+    if refusal is None:
+        matcher = Matcher(graph)
+        lower(matcher)
+        fuse(matcher)
+        _require_distinct(recorder)
+    for kind in {each.device.type for each in inputs} if any_autocast() else ():
+        asked = f"{reads.constant(autocast_dtype).text}({kind!r})"
+        reads.require(f"{asked} is {reads.constant(autocast_dtype(kind)).text}", Tier.GIVEN)
+    code = emit(graph, reads, inputs, refused=refusal is not None)
+    ops = () if refusal else tuple(dict.fromkeys(each.name for each in graph.nodes if isinstance(each.fn, Op)))
+    recorder.release()
+    return Recording(code, reads.fixed, refusal, ops, weakref.ref(tables), scope.current_key())
