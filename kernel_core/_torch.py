@@ -438,17 +438,24 @@ def forward_of(function: type | None) -> Source | None:
     return None if code is None else (code.co_filename, code.co_qualname)
 
 
-def _open_checkpoints() -> list[Any]:
-    """Each checkpoint that is not reentrant has a pair of hooks on a stack, of which torch shows only the top."""
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[list[Any]]:
+    """Gives their stack, of which torch shows only the top. A checkpoint would count what a trial saves."""
     stack = []
     try:
         while (hooks := _top_hooks(True)) is not None:
             _autograd._pop_saved_tensors_default_hooks()
             stack.append(hooks)
+        yield stack
     finally:
         for hooks in reversed(stack):
             _autograd._push_saved_tensors_default_hooks(*hooks)
-    own = [pack for pack, _ in stack if getattr(pack, "__globals__", None) is _CHECKPOINTS]
+
+
+def _open_checkpoints() -> list[Any]:
+    """Each checkpoint that is not reentrant has a pair of hooks."""
+    with without_saved_tensor_hooks() as stack:
+        own = [pack for pack, _ in stack if getattr(pack, "__globals__", None) is _CHECKPOINTS]
     return _checkpoints_among(cell.cell_contents for pack in own for cell in pack.__closure__ or ())
 
 

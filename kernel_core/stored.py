@@ -20,7 +20,7 @@ _HOMES = {
     "_calling.methods": "_loaded",
     "_layers.moving": "convert",
     "_layers.packed": "unpickle_frozen unpickle_weight",
-    "_layers.replacement": "Method Record Replacement Replicator",
+    "_layers.replacement": "Installed Method Record Replacement Replicator",
     "_layers.state_dicts": "load_hook save_hook",
     "_measure.tuning.report": "Tuning TuningResult",
     "_models.linears": "Linear",

@@ -1,6 +1,5 @@
 """What takes the place of a method on one module. The module, its class and its weights stay as they are."""
 
-import copyreg
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,11 +38,10 @@ def _copy_of(function: FunctionType, *kind: object) -> FunctionType:
 
 
 @stored
-class Replacement(partial[Any]):
-    """An instance attribute that hides the class's method, and calls it for whatever it cannot do itself.
+class Replacement:
+    """What hides the class's method, and calls it for whatever it cannot do itself.
 
-    Weights are looked up on each call, so a copy, a move or a load needs no bookkeeping. It is a `partial` over its
-    module, since libraries that make shallow copies of modules know to give those the copy.
+    Weights are looked up on each call, so a copy, a move or a load needs no bookkeeping.
     """
 
     attribute = "forward"
@@ -54,26 +52,19 @@ class Replacement(partial[Any]):
     registry: Use | None = None
     _scoped: Callable[..., Any] | None = None
 
-    def __new__(cls, *args: object, **kwargs: object) -> Self:
-        return super().__new__(cls, id)
-
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._attach()
 
     def _attach(self) -> None:
-        module = self.module
-        self._probed = type(module).forward
-        weight = vars(module).get("_parameters", {}).get("weight")  # pickle may not have filled the module yet
-        shape = tuple(weight.shape) if type(weight) is nn.Parameter else None
-        call = _copy_of(type(self).call, type(module).__qualname__, shape)
-        if type(self) is Replacement:  # a whole model, whose shallow copies need its signature
-            self.__wrapped__ = MethodType(self._probed, module)
-        super().__setstate__((MethodType(call, self), (module,), {}, vars(self)))  # type: ignore[misc]
+        self._probed = type(self.module).forward
 
     def current(self) -> bool:
         """Whether the class's code is still what `kernelize` saw: users patch classes, and assign `__class__`."""
         return type(self.module).forward is self._probed
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.module, *args, **kwargs)
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module is not self.module:
@@ -111,19 +102,47 @@ class Replacement(partial[Any]):
     def __name__(self) -> str:
         return self.attribute
 
-    def __repr__(self) -> str:
-        return f"<kernel_core's {self.attribute} of a {type(self.module).__name__}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """Attributes with a leading underscore are derived from the others."""
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return copyreg.__newobj__, (type(self),), state if self.current() else state | {"_probed": None}  # type: ignore[attr-defined]
+        return state if self.current() else state | {"_probed": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach()
         vars(self).update(state)
         self.carry(self.registry)
+
+
+@stored
+class Installed(partial[Any]):
+    """A replacement as its module holds it. Libraries that make shallow copies of modules give a `partial` the copy."""
+
+    recorded_as = "inlined"  # what the recorder calls in its place
+
+    def __new__(cls, replacement: Replacement) -> Self:
+        module = replacement.module
+        weight = vars(module).get("_parameters", {}).get("weight")  # pickle may not have filled the module yet
+        shape = tuple(weight.shape) if type(weight) is nn.Parameter else None
+        call = _copy_of(type(replacement).call, type(module).__qualname__, shape)
+        self = super().__new__(cls, MethodType(call, replacement), module)
+        vars(self)["replacement"] = replacement
+        if type(replacement) is Replacement:  # a whole model, whose shallow copies need its signature
+            vars(self)["__wrapped__"] = MethodType(type(module).forward, module)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__signature__", "__code__", "__name__", "inlined"):
+            raise AttributeError(name)
+        return getattr(self.replacement, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Installed, (self.replacement,)
+
+
+def replacement_in(value: object) -> Replacement | None:
+    """Older pickles hold the replacement itself."""
+    return value.replacement if type(value) is Installed else value if isinstance(value, Replacement) else None
 
 
 @stored
@@ -135,7 +154,7 @@ class Replicator(Replacement):
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         replica = getattr(type(module), self.attribute)(module, *args, **kwargs)
-        for name in [name for name, value in vars(replica).items() if isinstance(value, Replacement)]:
+        for name in [name for name, value in vars(replica).items() if replacement_in(value)]:
             del vars(replica)[name]
         return replica
 
@@ -161,7 +180,7 @@ def override(module: nn.Module, attribute: str, function: Callable[..., Any]) ->
 
 def install(replacement: Replacement) -> None:
     for each in (replacement, Replicator(replacement.module)):
-        vars(each.module)[each.attribute] = each
+        vars(each.module)[each.attribute] = Installed(each) if each is replacement else each
 
 
 # Makes the replacement for any module like the one that was looked at.
@@ -169,9 +188,9 @@ Recipe = Callable[[nn.Module], Replacement]
 
 
 def replacements_on(module: nn.Module) -> list[Replacement]:
-    return [each for each in vars(module).values() if isinstance(each, Replacement) and each.reported]
+    return [each for each in map(replacement_in, vars(module).values()) if each and each.reported]
 
 
 def is_patched(module: nn.Module, attribute: str = "forward") -> bool:
     """Whether someone else has set the method on this instance."""
-    return attribute in vars(module) and not isinstance(vars(module)[attribute], Replacement)
+    return attribute in vars(module) and not replacement_in(vars(module)[attribute])

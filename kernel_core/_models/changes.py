@@ -11,7 +11,7 @@ from torch import nn
 from .._errors import ArgumentError, as_list, bad_argument, did_you_mean, kind_of
 from .._layers.freezing import freezing, thawing
 from .._layers.packed import BITS, codes_of, is_frozen
-from .._layers.replacement import RECORD, Record, Replacement, install, is_patched, replacements_on
+from .._layers.replacement import RECORD, Record, Replacement, install, is_patched, replacement_in, replacements_on
 from .._selection.settings import Use
 from .._torch import module_tables, state_hook_tables
 from .._transformers.conventions import declare
@@ -96,7 +96,9 @@ def _install(model: nn.Module, replacements: list[Replacement], records: dict[nn
     """In the place of all that earlier calls left."""
     for module in model.modules():
         vars(module).pop(RECORD, None)
-        for name, old in [each for each in vars(module).items() if isinstance(each[1], Replacement)]:
+        for name, value in list(vars(module).items()):
+            if (old := replacement_in(value)) is None:
+                continue
             if name == old.attribute:
                 del vars(module)[name]
             else:  # another library has wrapped ours, and keeps it under this name

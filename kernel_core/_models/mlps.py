@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._layers.packed import frozen_floats_of
-from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
+from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched, replacement_in
 from .._ops.builtin.activations import Activation as Activation
 from .._programs.graph import Node
 from .._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables
@@ -47,7 +47,7 @@ class GatedMLP(Replayed):
         self.bypassed = [
             (name, value)
             for name, value in held
-            if callable(value) and not isinstance(value, Replacement) and name not in (form.gate, form.up, form.down)
+            if callable(value) and not replacement_in(value) and name not in (form.gate, form.up, form.down)
         ]
         self._attach()
 

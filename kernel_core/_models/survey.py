@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched
+from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched, replacement_in
 from .._torch import module_tables
 from .._transformers.recognition import is_pretrained
 from .linears import Linear, recognise_linear
@@ -132,7 +132,7 @@ def _fingerprint(module: nn.Module) -> Hashable:
     own = [each for each in vars(module).items() if each[0] not in _BASE_ATTRIBUTES]
     return (
         type(module),
-        *((name, of(value)) for name, value in own if not isinstance(value, Replacement)),
+        *((name, of(value)) for name, value in own if not replacement_in(value)),
         *((name, size_of(each)) for name, each in parameters.items()),
         *((name, id(each)) for name, each in buffers.items()),
         *((name, None if each is None else _fingerprint(each)) for name, each in children.items()),

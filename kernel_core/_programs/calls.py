@@ -181,6 +181,8 @@ def cast(graph: Graph, source: Node, dtype: torch.dtype, device: torch.device | 
 def _converted(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Node:
     source, dtype, device = args[0], _DTYPES.get(name, args[0].dtype), None
     given = [*args[1:], *(each for key, each in kwargs.items() if key != "non_blocking")]
+    if fn is METHODS.to and kwargs.keys() & {"memory_format", "copy"}:
+        return _unknown(graph, name, fn, args, kwargs)  # type: ignore[no-any-return]
     if name == "type" and [type(each) for each in given] != [torch.dtype]:
         raise Refusal("asks for a tensor's type by name")
     for each in given:

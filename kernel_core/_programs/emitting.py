@@ -15,6 +15,8 @@ from .sizes import Size, identical, text
 from .views import is_whole, layout_of
 
 REFUSED: Any = object()
+# What reading another object, or torch given a bad input, may raise. Others are a hook's or a signal handler's.
+MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, ArgumentError)
 _FILE = "<kernel_core program>"
 
 
@@ -153,12 +155,7 @@ class _Writer:
             if node.kind != "view" or self.graph.written:
                 self.name(node)
         result, writes = self.graph.outputs
-        ending = [
-            f"{self.call(list.append, table, value)}"
-            if key is None
-            else self.call(dict.__setitem__, table, *key, value)
-            for table, key, value in writes
-        ]
+        ending = [self.call(*each) for each in writes]
         ending.append(f"return ({self.spell(result)},)")
         last = {each: index for index, (_, node, used) in enumerate(self.steps) for each in (node, *used)}
         dying = defaultdict(list)
@@ -193,7 +190,7 @@ def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Co
         "    def run(args, kwargs):",
         "        try:",
         *block(reads.lines[Tier.GIVEN], 3),
-        "        except Exception:",
+        "        except MISFITS:",
         "            return",
         *block([f"del {', '.join(spared)}"] * bool(spared), 2),
         "        try:",
@@ -201,7 +198,7 @@ def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Co
     first = len(source) + 1
     source += [
         *block([statement for statement, _ in lines], 3),
-        "        except Exception as error:",
+        "        except MISFITS as error:",
         "            if is_final(error): raise",
         "            return REFUSED",
         *block(ending.splitlines(), 2),
@@ -213,9 +210,10 @@ def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Co
 
     def is_final(error: Exception) -> bool:
         """Otherwise the module's own code runs, to raise its own error. A kernel's is never hidden."""
-        line = error.__traceback__.tb_lineno  # type: ignore[union-attr]
-        return line >= undoable or (line in kernels and not isinstance(error, ArgumentError))
+        trace: Any = error.__traceback__
+        is_bad_input = isinstance(error, ArgumentError) if trace.tb_lineno in kernels else trace.tb_next is None
+        return bool(trace.tb_lineno >= undoable or not is_bad_input)
 
-    names = reads.names | dict(REFUSED=REFUSED, is_final=is_final)
+    names = reads.names | dict(REFUSED=REFUSED, MISFITS=MISFITS, is_final=is_final)
     exec(compile("\n".join(source), _FILE, "exec"), names)
     return Code(names["bind"], "\n".join(source))

@@ -1,8 +1,11 @@
 """A function's own code, run among proxies: a copy of it gets other globals, cells, defaults and builtins."""
 
 import builtins
+import collections
+import contextlib
 import dis
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -24,6 +27,7 @@ _HARMLESS = [
     *(getattr(builtins, name) for name in _PURE.split()),
     *(functools.partial, functools.reduce, itertools.chain, itertools.product, itertools.repeat, itertools.accumulate),
     *(itertools.islice, itertools.zip_longest, torch.finfo, torch.iinfo, torch.device, torch.dtype, type(None)),
+    *(collections.OrderedDict, collections.defaultdict),
 ]
 _HARMLESS_IDS = frozenset(map(id, _HARMLESS))
 
@@ -192,7 +196,31 @@ def _type(host: Host, value: Any) -> Any:
     return host.fixed(kind_of(value))
 
 
-# By the id of each builtin that would see through a proxy.
+def _signature(host: Host, function: Any) -> inspect.Signature:
+    is_bound = type(function) is MethodType
+    inner = outer = function.__func__ if is_bound else function
+    while inner is not None:  # all that it will look at
+        if kind_of(inner) is not FunctionType or hasattr(inner, "__signature__"):
+            host.refuse("asks for an unusual signature")
+        inner.__code__, inner.__defaults__, inner.__kwdefaults__  # noqa: B018
+        inner = getattr(inner, "__wrapped__", None)
+    real = _handle(outer).value
+    return inspect.signature(MethodType(real, object) if is_bound else real)
+
+
+def _without_gradients(host: Host) -> Any:
+    return host.refuse("turns gradients off") if host.graph.gradients else contextlib.nullcontext()
+
+
+def _applied(host: Host, function: Any, *args: Any) -> Any:
+    """Without gradients, an autograd function is its forward pass."""
+    if host.graph.gradients:
+        host.refuse(f"calls {function.__name__}, which has a backward pass of its own")
+    is_apart = function.setup_context is not host.fixed(torch.autograd.Function).setup_context
+    return function.forward(*[] if is_apart else [host.fixed(torch.autograd.function.FunctionCtx)()], *args)
+
+
+# By the id of each function or class that would see through a proxy, or do more than the recorder can follow.
 STAND_INS: dict[int, Callable[..., Any]] = {
     id(super): _super,
     id(isinstance): _isinstance,
@@ -200,6 +228,9 @@ STAND_INS: dict[int, Callable[..., Any]] = {
     id(len): _len,
     id(callable): _callable,
     id(type): _type,
+    id(inspect.signature): _signature,
+    id(torch.no_grad): _without_gradients,
+    id(vars(torch.autograd.Function)["apply"].__func__): _applied,
     id(id): _id,
     id(vars): lambda host, value: value.__dict__,
     id(torch.Size): lambda host, sizes: Shape(sizes),

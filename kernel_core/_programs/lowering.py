@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import setitem
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from .._ops.op import OPS, Op
 from .._plugins.records import PARTS
 from .._selection.choice import select
 from .._selection.contenders import Contender
+from .._selection.pinned import PinnedRanking
 from .._selection.process import all_ops
 from .._selection.ranking import ranking
 from .._torch import any_autocast
@@ -116,11 +118,8 @@ def _attention(graph: Graph, node: Node) -> Node | None:
 def _appended(graph: Graph, node: Node) -> Node | None:
     """A tensor that is joined to the one whose place it takes, or that starts such a series."""
     (*old, new), dim = node.args[0], node.args[1] + node.ndim
-    places = [
-        (table, *key)
-        for table, key, value in graph.outputs[1]
-        if key and type(value) is Node and layout_of(value).base is node
-    ]
+    stored = [each[1:] for each in graph.outputs[1] if each[0] is setitem and type(each[3]) is Node]
+    places = [(table, key) for table, key, value in stored if layout_of(value).base is node]
     if not places or node.requires_grad or len(old) > 1 or any(each.dtype != node.dtype for each in node.args[0]):
         return None
     if old and (old[0].kind != "input" or old[0].place not in places or graph.written or old[0].device != new.device):
@@ -184,7 +183,8 @@ def _fused(op: Op, graph: Graph, arguments: dict[str, Any], results: list[Node])
     """The op, unless its parts outrank every kernel that it has. One that declines these sizes may take the next."""
     choice = select(graph.checked(op, arguments).request)
     heard = [each for each, _ in choice.verdicts]
-    if not choice.chosen or not any(map(_is_fused, heard[-1:] if choice.call.needs_grad else heard)):
+    has_kernel = choice.chosen and any(map(_is_fused, heard[-1:] if choice.call.needs_grad else heard))
+    if not has_kernel and not (choice.profile or choice.misfit):  # a profile's word on the op is for each call to obey
         return None
     made = graph.op(op, (), arguments, like=[(each.shape, each.dtype) for each in results[: op.returns]])
     call = graph.nodes[-1 if op.returns < 2 else -1 - op.returns]
@@ -198,15 +198,22 @@ def _admitted(op: Op, graph: Graph, arguments: dict[str, Any]) -> bool:
     return True
 
 
+def _standing(op: Op, device: torch.device) -> Any:
+    """That of its best fused kernel, or None if it has none and no profile has a word on it."""
+    ranked = ranking(op, device, None)
+    best = next(filter(_is_fused, ranked.contenders), None)
+    if isinstance(ranked, PinnedRanking) and ranked.lookup.pins:
+        return (best or ranked.contenders[0])._replace(pinned=True).standing
+    return best and best.standing
+
+
 def _composites(device: torch.device) -> Iterator[tuple[Any, Pattern]]:
     for op in all_ops():
-        best = next(filter(_is_fused, ranking(op, device, None).contenders), None) if op.parts else None
-        for outline in _outlines_of(op.parts, op.parameters, op.mutates) if best and op.parts else ():
-            if outline.size > 1:
-                pattern = Pattern(
-                    op.parts, op.parameters, op.mutates, outline, partial(_admitted, op), partial(_fused, op)
-                )  # type: ignore[arg-type]
-                yield (best.standing, -outline.size, op.returns), pattern  # type: ignore[union-attr]
+        if op.parts and (standing := _standing(op, device)):
+            ways = partial(_admitted, op), partial(_fused, op)
+            for outline in _outlines_of(op.parts, op.parameters, op.mutates):
+                if outline.size > 1:
+                    yield (standing, -outline.size, op.returns), Pattern(op.parts, op.parameters, op.mutates, outline, *ways)
 
 
 def fuse(matcher: Matcher) -> None:

@@ -26,7 +26,10 @@ class Ref(NamedTuple):
     tier: Tier
 
 
-_IMMUTABLE_TYPE = 1 << 8
+def is_immutable(kind: type) -> bool:
+    return bool(kind.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
+
+
 # How a call reads each kind again. `Watch` has a method of each name.
 _READERS: dict[str, tuple[Callable[..., Any], str]] = {
     "entry": (lambda table, key: dict.get(table, key, ABSENT), "entry({}, {}, ABSENT)"),
@@ -91,10 +94,10 @@ class Reads:
     def lookup(self, kind: type, name: str, after: type | None = None) -> Any:
         """What the class or one of its bases has under that name; with `after`, as `super` would find it."""
         if (kind, name, after) not in self._found:
-            bases = kind.__mro__ if kind.__flags__ & _IMMUTABLE_TYPE else self.fixed.field(kind, "__mro__")
+            bases = kind.__mro__ if is_immutable(kind) else self.fixed.field(kind, "__mro__")
             found = ABSENT
             for base in bases[bases.index(after) + 1 :] if after else bases:
-                if base.__flags__ & _IMMUTABLE_TYPE:
+                if is_immutable(base):
                     found = vars(base).get(name, ABSENT)
                 else:
                     found = self.fixed.entry(gc.get_referents(vars(base))[0], name)  # the dict behind the proxy

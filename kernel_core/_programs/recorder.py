@@ -35,7 +35,7 @@ from .containers import CONTAINERS, call_method, entry
 from .functions import STAND_INS, Globals, copy_of, has_assigned, is_harmless
 from .graph import Graph, Node, Refusal, mapped
 from .proxies import BINARY, Handle, handle_of
-from .reads import Reads, Ref, Tier
+from .reads import Reads, Ref, Tier, is_immutable
 from .sizes import Size, Symbol
 from .tensors import ATTRIBUTES, QUESTIONS, Shape, input_node, is_tensor
 from .watch import ABSENT
@@ -49,8 +49,8 @@ _UNIQUE = (
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 _MEMOIZED = type(functools.cache(id))
 _QUERY = re.compile(r"_?(is|get|has)_\w+|promote_types")
-# A program is kept for one state of these, and no other is replayed.
-_SETTLED = {"_get_tracing_state": None, "_is_tracing": False}
+# No program runs under a tracer, and torch logs a use only once.
+_SETTLED = {"_get_tracing_state": None, "_is_tracing": False, "_log_api_usage_once": None}
 
 
 class Recorder:
@@ -139,6 +139,8 @@ class Recorder:
             reads.require(f"len({name}) == {len(value)}", ref.tier)
             return tuple(self.wrap(each, reads.part(each, ref, f"[{n}]"), given) for n, each in enumerate(value))
         handle = Handle(self, kind, value, ref)
+        if ref.tier < Tier.GIVEN and not is_immutable(kind):  # a program may assign `__class__`
+            reads.read("field", value, ref, ("__class__", reads.constant("__class__")), fresh=is_tensor)
         if is_tensor(value):
             handle.node = node = self._guarded(self.input, value, ref, given)
             self.inputs += [node, *(node.matrix or ())[:1]]
@@ -225,7 +227,7 @@ class Recorder:
             self.refuse(f"reads a tensor's {name}")
         if name == "__dict__" and handle.ref is None:
             return handle.known["own"]
-        if issubclass(handle.kind, type) and (name == "__dict__" or handle.value.__flags__ & 1 << 8):
+        if issubclass(handle.kind, type) and (name == "__dict__" or is_immutable(handle.value)):
             return self.refuse("looks into a class") if name == "__dict__" else self.fixed(getattr(handle.value, name))
         return self.field(handle, name)
 
@@ -259,7 +261,9 @@ class Recorder:
         found = self.reads.lookup(handle.kind, name)
         if type(found) is property and found.fset:
             return self.fixed(found.fset)(handle.proxy, value)  # type: ignore[no-any-return]
-        is_plain = not handle.node and self.reads.lookup(type(found), "__set__") is ABSENT
+        is_plain = self.reads.lookup(type(found), "__set__") is ABSENT and not (handle.node and found is not ABSENT)
+        if is_plain and handle.node and handle.ref is None and handle not in self.changed:  # a mark on a new tensor
+            handle.known["own"], self.changed[handle] = Handle(self, dict).proxy, None
         table = self._own_table(handle) if is_plain and not issubclass(handle.kind, type) else None
         if table is None or (table.ref and table.ref.tier != Tier.GIVEN):
             self.refuse(f"sets the attribute {name}")
@@ -337,6 +341,8 @@ class Recorder:
         if kind is BuiltinFunctionType and (value.__module__ or "").startswith("torch"):
             if value.__name__.lstrip("_").startswith("has_torch_function"):
                 return False
+            if value.__name__ in _SETTLED:
+                return _SETTLED[value.__name__]
             if _QUERY.fullmatch(value.__name__) and not any(map(handle_of, args)) and not kwargs:
                 return self._asked(value, args)
             if is_tensor_function(value):
@@ -345,8 +351,6 @@ class Recorder:
 
     def _asked(self, question: Any, args: tuple[Any, ...]) -> Any:
         """About torch's state, which every call asks again."""
-        if question.__name__ in _SETTLED:
-            return _SETTLED[question.__name__]
         if question is torch.is_grad_enabled:
             return self.graph.gradients
         args = self.constant(args)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
+from operator import setitem
 from typing import Any
 
 import torch
@@ -59,14 +60,20 @@ def _escaped(recorder: Recorder, value: Any, seen: set[int]) -> Any:
 
 
 def _outputs(recorder: Recorder, result: Any) -> tuple[Any, list[Any]]:
-    """The result, and each write as (table, (key,), value), or (list, None, value) for an item that is appended."""
+    """The result, and each write as a function and its arguments."""
     seen: set[int] = set()
-    writes = []
+    writes: list[Any] = []
     for handle in recorder.changed:
-        if handle.kind not in (dict, list):
+        if not handle.node and handle.kind not in (dict, list):
             recorder.refuse(f"changes a {handle.kind.__name__}")
-        for key, value in handle.stored.items():
-            writes.append((handle.ref, (key,) if handle.kind is dict else None, _escaped(recorder, value, seen)))
+        table = handle_of(handle.known["own"]) if handle.node else handle
+        assert table is not None
+        for key, stored in table.stored.items():
+            value = _escaped(recorder, stored, seen)
+            if handle.kind is list:
+                writes.append((list.append, handle.ref, value))
+            else:
+                writes.append((setattr if handle.node else setitem, handle.node or handle.ref, key, value))
     return _escaped(recorder, result, seen), writes
 
 
@@ -97,6 +104,8 @@ def run_recorded(recorder: Recorder, work: Callable[[], Any]) -> str | None:
         recorder.graph.outputs = _outputs(recorder, result)
     except Refusal:
         pass
+    except OSError:  # recorded code can cause none, so this is a signal handler's timeout
+        raise
     except Exception as error:
         message = str(error).partition("\n")[0]
         recorder.refusal = recorder.refusal or f"it raised {type(error).__name__} while it was recorded: {message:.100}"

@@ -6,9 +6,16 @@ from typing import Any, NamedTuple
 from .. import _cache
 from .._calling.signature import signature
 from .._selection.recomputation import rejoining
-from .._torch import foreign_function_modes, function_modes, interception, never_compile_alone, within_autograd
+from .._torch import (
+    foreign_function_modes,
+    function_modes,
+    interception,
+    never_compile_alone,
+    within_autograd,
+    without_saved_tensor_hooks,
+)
 from ..stored import stored
-from .emitting import REFUSED
+from .emitting import MISFITS, REFUSED
 from .recording import Recording, record
 from .watch import Watch
 
@@ -90,7 +97,8 @@ class Replayer:
         shelf = tuple(each for each in shelves.get(self._kind, ()) if each[1].tables() is _cache.tables)
         recordings = [each for own, each in shelf if own == state and each not in bound]
         for recording in (*recordings, None):
-            recording = recording or record(self._function, module, args, kwargs)
+            with without_saved_tensor_hooks():
+                recording = recording or record(self._function, module, args, kwargs)
             if (binding := _bound(state, recording, module)) and (outcome := binding.run(args, kwargs)):
                 others = (each for each in shelf if each[1] is not recording)
                 shelves[self._kind] = ((state, recording), *others)[:_MOST_RECORDINGS]
@@ -103,7 +111,7 @@ def _bound(state: Any, recording: Recording, module: Any) -> _Binding | None:
     watch = Watch()
     try:
         run = recording.code.bind(watch, module)
-    except Exception:  # it is not built as the recorded one was
+    except MISFITS:  # it is not built as the recorded one was
         return None
     holds = run and watch.checker(recording.fixed)
     return _Binding(state, recording.tables, holds, run, recording) if holds and holds() else None

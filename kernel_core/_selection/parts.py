@@ -17,7 +17,7 @@ from .._ops.op import OPS, Op
 from .._plugins.records import PARTS, REFERENCE, SCOPE, Kernel
 from .._quantized import QuantizedWeight, stored_shapes
 from .._specs import QuantizedSpec, TensorSpec, spec_of, spec_with
-from .._torch import only_function_mode, plain_modes, span, without_function_modes
+from .._torch import only_function_mode, plain_modes, span, without_function_modes, without_saved_tensor_hooks
 from . import scope
 from .contenders import Choice, Contender, Ranking, Request
 from .named import backend_names
@@ -114,7 +114,7 @@ class Parts:
             return [self._again(*step) for step in earlier], True
         rehearsal = _Rehearsal(request, self._select)
         assert request.op.parts is not None
-        with plain_modes(gradients=request.needs_grad), without_function_modes():
+        with plain_modes(gradients=request.needs_grad), without_function_modes(), without_saved_tensor_hooks():
             try:
                 rehearsal.run(request.op.parts, map_items(request.arguments, rehearsal.stand_in))
             except _PluginRaised as raised:

@@ -25,7 +25,9 @@ def generated(model):
     """One prompt, and a padded batch; both go on past the window."""
     ids = torch.randint(5, 100, (3, 5), generator=torch.Generator().manual_seed(0))
     mask = torch.tensor([[1] * 5, [0, 0, 1, 1, 1], [0, 1, 1, 1, 1]])
-    options = dict(max_new_tokens=5, min_new_tokens=5, do_sample=False, return_dict_in_generate=True, output_logits=True)
+    options = dict(
+        max_new_tokens=5, min_new_tokens=5, do_sample=False, return_dict_in_generate=True, output_logits=True
+    )
     torch.manual_seed(0)  # some draw even in evaluation
     runs = [model.generate(ids[:rows], attention_mask=mask[:rows], **options) for rows in (1, 3)]
     return [(each.sequences, torch.stack(each.logits)) for each in runs]

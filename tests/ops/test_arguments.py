@@ -8,6 +8,7 @@ import kernel_core as kc
 from kernel_core._ops.op import OPS
 
 X, Q, I8 = ones(2, 8), ones(1, 4, 3, 8), ones(8, 8, dtype=torch.int8)
+NEW = ones(1, 1, 3, 8)
 GOOD = {
     "rms_norm": dict(x=X),
     "add_rms_norm": dict(x=X, residual=X),
@@ -30,6 +31,11 @@ GOOD = {
         values=ones(1, 1, 5, 8),
     ),
     "mlp_block": dict(x=X, norm_weight=ones(8), gate_weight=X, up_weight=kc.quantize(X), down_weight=X.T),
+    "cached_attention": dict(q=ones(1, 2, 3, 8), k=NEW, v=NEW, keys=ones(1, 1, 5, 8), values=ones(1, 1, 5, 8)),
+    "norm_linear": dict(x=X, weight=X),
+    "norm_qkv": dict(x=X, q_weight=X, k_weight=kc.quantize(X), v_weight=X),
+    "linear_add": dict(x=X, weight=ones(8, 8), residual=X),
+    "low_rank_add": dict(x=X, down_weight=X, up_weight=X.T, residual=X),
 }
 BAD = {
     "rms_norm": dict(x=[ones(())], weight=[ones(7), ones(1, 8)], eps=[-1, float("nan"), "1", True, 10**400]),
@@ -69,6 +75,21 @@ BAD = {
         window=[0],
     ),
     "mlp_block": dict(gate_weight=[ones(8), X.T], up_weight=[X.T], down_weight=[X], eps=[-1], activation=["relu"]),
+    "cached_attention": dict(
+        k=[ones(1, 1, 2, 8), NEW.half()],
+        keys=[ones(1, 1, 2, 8)],
+        values=[ones(1, 1, 4, 8)],
+        sin=[ones(1, 3, 4)],
+        mask=[ones(4)],
+        q_norm=[ones(4)],
+        softcap=[0.0],
+    ),
+    "norm_linear": dict(
+        weight=[X.T], bias=[ones(7)], norm=["batch"], norm_weight=[ones(7)], norm_bias=[ones(8)], gate_weight=[X]
+    ),
+    "norm_qkv": dict(k_weight=[X.T], v_bias=[ones(7)], eps=[-1]),
+    "linear_add": dict(weight=[X.T], residual=[ones(8), X.half()]),
+    "low_rank_add": dict(down_weight=[X.T, kc.quantize(X)], up_weight=[X], residual=[ones(8)]),
 }
 
 

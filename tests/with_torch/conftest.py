@@ -38,6 +38,21 @@ def _small_call(op, dtype):
         "mlp_block": dict(
             x=t(8, 3).T, norm_weight=t(8), gate_weight=t(5, 8), up_weight=kc.quantize(t(5, 8)), down_weight=t(8, 5) / 9
         ),
+        "cached_attention": dict(
+            q=t(1, 3, 2, 4).transpose(1, 2),
+            k=t(1, 1, 3, 4),
+            v=t(1, 1, 3, 4),
+            keys=t(1, 1, 5, 4),
+            values=t(1, 1, 5, 4),
+            cos=t(1, 3, 2),
+            sin=t(1, 3, 2),
+            q_norm=t(4),
+            causal=True,
+        ),
+        "norm_linear": dict(x=t(8, 3).T, weight=t(5, 8), norm="layer", norm_weight=t(8), activation="gelu"),
+        "norm_qkv": dict(x=t(8, 3).T, q_weight=t(5, 8), k_weight=kc.quantize(t(4, 8)), v_weight=t(4, 8), norm_weight=t(8)),
+        "linear_add": dict(x=t(8, 3).T, weight=t(5, 8), residual=t(3, 5)),
+        "low_rank_add": dict(x=t(8, 3).T, down_weight=t(2, 8), up_weight=t(5, 2), residual=t(3, 5), scale=0.5),
     }[op]
 
 
