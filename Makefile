@@ -62,7 +62,7 @@ $(VENV)/.simd: $(VENV)/.demo plugins/cpu_simd/pyproject.toml $(SIMD_SOURCES)
 	$(INSTALL) -e plugins/cpu_simd
 	touch $@
 
-$(VENV)/.packages: $(VENV)/.demo $(addsuffix /pyproject.toml,$(PACKAGES)) kernel_core/_calling/_key.c | $(VENV)/.simd
+$(VENV)/.packages: $(VENV)/.demo $(addsuffix /pyproject.toml,$(PACKAGES)) $(wildcard kernel_core/*/*.[ch]) | $(VENV)/.simd
 	$(INSTALL) $(addprefix -e ,$(filter-out plugins/cpu_simd,$(PACKAGES)))
 	touch $@
 

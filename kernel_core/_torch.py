@@ -140,6 +140,13 @@ def is_tensor_function(fn: Any) -> bool:
     return getattr(fn, "__objclass__", None) is METHODS or any(getattr(each, name, None) is fn for each in homes)
 
 
+def addresses_behind(tensor: torch.Tensor) -> list[int]:
+    """Of torch's own records of a tensor, to prefetch: its `TensorImpl`, and what that one's first words point to."""
+    own = int(tensor._cdata)
+    words = (ctypes.c_uint64 * 8).from_address(own)[1:]  # past its virtual table
+    return [own, own + 64, own + 128, *(each + at for each in words if each >> 40 and not each % 8 for at in (0, 64))]
+
+
 def holders_of(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
     """How many hold the tensor or its memory inside torch, beyond its own Python object, its base and `storage`."""
     return int(tensor._use_count() + torch._C._storage_Use_Count(storage._cdata) - (tensor._base is not None) - 3)

@@ -1,6 +1,5 @@
 // The cache key of an ordinary call, as bytes. signature.py defines what a key must hold, and gets every other call.
 // A call that hits the cache also runs from here, since each step in Python would cost a tenth of it.
-// Tensors are read through the DLPack exchange API, so one build serves every torch version.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -10,23 +9,9 @@
 #include <dlfcn.h>
 #endif
 
-typedef struct {
-  void *data;
-  int32_t device_type, device_index, rank;
-  uint8_t type_code, bits;
-  uint16_t lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-} DLTensor;
+#include "_dlpack.h"
 
-typedef struct ExchangeApi {
-  uint32_t major, minor;
-  const struct ExchangeApi *older;
-  void *unused[3];
-  int (*read_tensor)(void *object, DLTensor *out);
-} ExchangeApi;
-
-enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10, DL_COMPLEX = 5, MAX_ALIGNMENT = 64, MAX_WORDS = 320 };
+enum { MAX_ALIGNMENT = 64, MAX_WORDS = 320 };
 
 // Each value starts with its kind, and its kind gives its length, so no two calls spell one key.
 enum { NONE, BOOL, INT, FLOAT, STRING, TENSOR, QUANTIZED, SEQUENCE };
@@ -44,7 +29,6 @@ static PyObject *unusual, *function_modes, *forward_ad, *dual_level, *in_python;
 static PyObject *graph_task, *top_hooks, *forward_gradients_on, *inference_mode, *steered;
 static PyObject *requires_grad, *scope_key, *frozen_values;
 static PyObject *quantized_fields[5];
-static int (*read_tensor)(void *, DLTensor *);
 // See native_access in _torch.py. A tensor's handle is the address of a pointer to its TensorImpl.
 static unsigned long long implementation_offset, key_set_offset, lazy_keys, inference_keys;
 static int32_t (*storage_offset)(void **, int64_t *), (*storage_size)(void **, int64_t *);
@@ -344,15 +328,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   storage_size = (int32_t(*)(void **, int64_t *))(uintptr_t)functions[1];
   dtype_of = (int32_t(*)(void **, int32_t *))(uintptr_t)functions[2];
   grad_enabled = (_Bool(*)(void))(uintptr_t)functions[3];
-  PyObject *capsule = PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__");
-  const ExchangeApi *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
-  Py_XDECREF(capsule);
-  while (api && api->major != 1) api = api->older;
-  const int found = api && (read_tensor = api->read_tensor);
-  if (!found) {
-    PyErr_Clear();
-    return PyErr_Format(PyExc_ImportError, "this torch lacks version 1 of the DLPack exchange API");
-  }
+  if (!find_reader(tensor_type)) return NULL;
   const char *fields[] = {"shape", "bits", "group_size", "codes", "scales"};
   for (int field = 0; field < 5; ++field)
     if (!(quantized_fields[field] = PyUnicode_InternFromString(fields[field]))) return NULL;

@@ -15,6 +15,7 @@ from .._quantized import QuantizedWeight
 from .._torch import (
     ORDINARY_TYPES,
     any_autocast,
+    interception,
     never_compile_alone,
     refuse_sharing,
     span,
@@ -24,7 +25,7 @@ from .._torch import (
     written_by,
 )
 from ..stored import stored
-from .arithmetic import look_up, project
+from .arithmetic import look_up, project, row
 from .callers import called_by, caller
 from .values import Matrix, Values, warn_of_floats
 
@@ -117,6 +118,8 @@ class PackedWeight(Tensor):
             floats = frozen_floats_of(args[1], False)
             if floats is not None and kwargs.get("max_norm") is None:
                 return function(args[0], floats, **kwargs)
+            if kwargs.get("max_norm") is None and (one := _one_row(args[1], args[0])) is not None:
+                return one
         with without_function_subclasses():
             return function(*args, **kwargs)
 
@@ -399,6 +402,17 @@ def _embedding(weight: Tensor, ids: Tensor, *options: object) -> Tensor | None:
     if isinstance(weight, PackedWeight) and (codes := weight.quantized) and not weight.transposed:
         return look_up(codes, ids, weight.dtype)
     return None
+
+
+def _one_row(weight: Any, ids: Any) -> Tensor | None:
+    """For a step of decoding, to which the way through `__torch_dispatch__` would add a twentieth."""
+    if torch.compiler.is_dynamo_compiling() or type(ids) is not Tensor or interception() or not ids.is_cpu:
+        return None
+    codes = codes_of(weight)
+    if codes is None or codes.bits != 8 or weight.transposed or ids.dtype is not torch.int64 or ids.numel() != 1:
+        return None
+    index = int(ids)
+    return row(codes, index, weight.store.dtype).view(*ids.shape, -1) if 0 <= index < codes.shape[0] else None
 
 
 def _copy(target: Tensor, source: Tensor, *options: object) -> Tensor | None:

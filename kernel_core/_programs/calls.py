@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._torch import FUNCTIONS, METHODS, any_autocast
-from .graph import Graph, Node, Refusal, leaves, mapped, nodes_in
+from .graph import Graph, Node, Refusal, leaves, mapped, nodes_in, roots
 from .sizes import Size, as_size, exceeds_one, hint, identical, is_unknown
 from .views import VIEWS, dimension, indexed, is_basic
 
@@ -206,7 +206,7 @@ def _device(given: Any) -> torch.device:
 
 def _detached(graph: Graph, fn: Any, source: Node) -> Node:
     source.is_shared = True
-    if not source.requires_grad:
+    if not source.requires_grad and next(roots(source)).kind != "input":
         return source
     node = graph.add("kept", "detach", fn, (source,), {}, source.shape, source.dtype)
     node.requires_grad, node.is_shared = False, True

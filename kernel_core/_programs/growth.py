@@ -6,6 +6,7 @@ the old one, so the sharing never shows. Spare room holds zeros, since saving a 
 
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -26,13 +27,19 @@ class _Room:
     filled: int
 
 
+@lru_cache(maxsize=64)
+def _shared(form: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One object for all layers, which then stays in the CPU's caches."""
+    return form
+
+
 def with_room(shape: tuple[int, ...], dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor for the program to fill, with a quarter to spare behind it."""
     length = shape[dim]
     capacity = -(-length * 5 // (4 * _STEP)) * _STEP
     buffer = torch.empty((*shape[:dim], capacity, *shape[dim + 1 :]), dtype=dtype, device=device)
     buffer.narrow(dim, length, capacity - length).zero_()
-    form = dtype, buffer.stride(), shape[:dim], shape[dim + 1 :]
+    form = _shared((dtype, buffer.stride(), shape[:dim], shape[dim + 1 :]))
     vars(buffer.untyped_storage())[_MARK] = _Room(form, capacity, length)
     return buffer.as_strided(shape, buffer.stride())
 
@@ -54,7 +61,7 @@ def grown(table: dict[Any, Tensor], key: Any, shape: tuple[int, ...], dim: int) 
         start = old.storage_offset() // strides[dim]
         end = start + shape[dim]
         fits = end <= room.capacity <= 2 * shape[dim] + _STEP
-        if fits and not holders_of(old, storage) and old.is_inference() <= torch.is_inference_mode_enabled():
+        if fits and not holders_of(old, storage) and (not old.is_inference() or torch.is_inference_mode_enabled()):
             if room.filled > end:  # it was cropped
                 old.as_strided((*shape[:dim], room.filled - start, *shape[dim + 1 :]), strides).narrow(
                     dim, past, room.filled - start - past

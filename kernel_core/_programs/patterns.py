@@ -124,7 +124,7 @@ class _Sketch(BodyRecorder):
 
     def _native_attribute(self, handle: Handle, name: str) -> Any:
         if handle.node and name in ATTRIBUTES:
-            return False if name == "requires_grad" else Wild(self)
+            return Wild(self)
         return super()._native_attribute(handle, name)
 
     def _usual_attribute(self, handle: Handle, name: str) -> Any:

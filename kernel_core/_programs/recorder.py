@@ -37,7 +37,7 @@ from .graph import Graph, Node, Refusal, mapped
 from .proxies import BINARY, Handle, handle_of
 from .reads import Reads, Ref, Tier, is_immutable
 from .sizes import Size, Symbol
-from .tensors import ATTRIBUTES, QUESTIONS, Shape, input_node, is_tensor
+from .tensors import ATTRIBUTES, QUESTIONS, Shape, input_node, is_tensor, learns
 from .watch import ABSENT
 
 # Values that cannot change, and that recorded code gets as they are. The first kinds are compared, the second are unique.
@@ -217,6 +217,8 @@ class Recorder:
     def _native_attribute(self, handle: Handle, name: str) -> Any:
         if name == "__class__":
             return self.fixed(handle.kind)
+        if handle.node and name == "requires_grad":
+            return learns(self.graph, handle.node)
         if handle.node and name in ATTRIBUTES:
             return ATTRIBUTES[name](handle.node)
         if handle.node and name in ("T", "mT"):

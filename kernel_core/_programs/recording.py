@@ -23,13 +23,12 @@ from .proxies import handle_of
 from .reads import Ref, Tier
 from .recorder import Recorder
 from .tensors import Shape
-from .watch import Watch
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
     code: Code
-    fixed: Watch
+    holds: Callable[[], bool]  # whether the globals and classes are as they were
     refusal: str | None  # why the code must run as written
     ops: tuple[str, ...]
     tables: Callable[[], object]  # the dispatcher's, under which it was matched
@@ -137,4 +136,4 @@ def record(function: Callable[..., Any], module: object, args: tuple[Any, ...], 
     code = emit(graph, reads, inputs, refused=refusal is not None)
     ops = () if refusal else tuple(dict.fromkeys(each.name for each in graph.nodes if isinstance(each.fn, Op)))
     recorder.release()
-    return Recording(code, reads.fixed, refusal, ops, weakref.ref(tables), scope.current_key())
+    return Recording(code, reads.fixed.checker(), refusal, ops, weakref.ref(tables), scope.current_key())

@@ -17,7 +17,7 @@ from .._torch import (
 from ..stored import stored
 from .emitting import MISFITS, REFUSED
 from .recording import Recording, record
-from .watch import Watch
+from .watch import Watch, prefetch_for
 
 _MOST_RECORDINGS = 48  # of one class
 _MOST_BINDINGS = 12  # of one module
@@ -40,6 +40,7 @@ class Library:
 class _Binding(NamedTuple):
     state: Any
     tables: Callable[[], object]
+    shared_holds: Callable[[], bool]
     holds: Callable[[], bool]
     run: Callable[..., Any]
     recording: Recording
@@ -64,11 +65,13 @@ class Replayer:
 
     def _replay(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
+        if self.calls % 1024 == 8 and self._bindings:  # by now it is decoding, if it ever will
+            prefetch_for(self._bindings[0].holds, self._bindings[0].run)
         state, tables = signature(None, (), {}), _cache.tables
         if state is None or (function_modes() and foreign_function_modes()):
             return self._missed(interception() or "a torch function mode is active")
-        for own, own_tables, holds, run, recording in self._bindings:
-            if own == state and own_tables() is tables and holds() and (outcome := run(args, kwargs)):
+        for own, own_tables, shared_holds, holds, run, recording in self._bindings:
+            if own == state and own_tables() is tables and shared_holds() and holds() and (outcome := run(args, kwargs)):
                 if outcome is REFUSED or recording is not self._bindings[0].recording:
                     return self._served(recording, outcome)
                 self.last = recording
@@ -89,7 +92,7 @@ class Replayer:
         self.misses += 1
 
     def _search(self, state: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._bindings = tuple(each for each in self._bindings if each.tables() is _cache.tables and each.holds())
+        self._bindings = tuple(each for each in self._bindings if each.tables() is _cache.tables and each.shared_holds() and each.holds())
         if self._overdrawn_until > self.calls + _SAVINGS:
             return self._missed("what its code reads changes from call to call")
         self._overdrawn_until = max(self._overdrawn_until, self.calls) + _PRICE
@@ -113,8 +116,9 @@ def _bound(state: Any, recording: Recording, module: Any) -> _Binding | None:
         run = recording.code.bind(watch, module)
     except MISFITS:  # it is not built as the recorded one was
         return None
-    holds = run and watch.checker(recording.fixed)
-    return _Binding(state, recording.tables, holds, run, recording) if holds and holds() else None
+    if run is None or not recording.holds():
+        return None
+    return _Binding(state, recording.tables, recording.holds, watch.checker(), run, recording)
 
 
 never_compile_alone(Replayer.__call__)

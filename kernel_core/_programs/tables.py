@@ -1,6 +1,8 @@
 """Rotary tables. `rope` takes each angle once, and most models hold it twice, once for each feature of its pair."""
 
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,12 +13,18 @@ from .graph import Graph, Node
 from .sizes import identical
 from .views import indexed, reshape
 
+has_equal_halves: Callable[[Tensor], bool | None] = lambda table: None  # noqa: E731
+with suppress(ImportError):  # the core was built without a compiler
+    from ._checks import has_equal_halves
+
 # By the id of a table on an accelerator, where looking makes the host wait: the table, its version, and the answers.
 _seen: dict[int, tuple[Any, int | None, dict[bool, bool]]] = {}
 
 
 def repeats(table: Tensor, interleaved: bool) -> bool:
     """Whether the two features of each pair have the same value."""
+    if not interleaved and (answer := has_equal_halves(table)) is not None:
+        return answer
     answers: dict[bool, bool] = {}
     if not table.is_cpu:  # the layers of a model share their tables
         version = None if table.is_inference() else version_of(table)

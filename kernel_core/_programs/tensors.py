@@ -1,6 +1,7 @@
 """Tensors as recorded code sees them: metadata, and calls that add to the program."""
 
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from .._frozen import is_frozen
 from .._quantized import QuantizedWeight
 from .._torch import ORDINARY_TYPES
-from .graph import Graph, Node, Refusal
+from .graph import Graph, Node, Refusal, roots
 from .reads import Reads, Ref, Tier
 from .sizes import Symbol
 from .views import dimension
@@ -21,6 +22,17 @@ class Shape(tuple[Any, ...]):
         return prod(self)
 
 
+requires_grad = attrgetter("requires_grad")
+
+
+def learns(graph: Graph, node: Node) -> bool:
+    """Without gradients it changes nothing in a program, so an input's is guarded only if the code asks."""
+    source = next(roots(node))
+    if graph.gradients or source.kind != "input" or source.matrix:
+        return node.requires_grad
+    return graph.fact(requires_grad, source)
+
+
 def is_tensor(value: Any) -> bool:
     return issubclass(type(value), (torch.Tensor, QuantizedWeight))
 
@@ -30,7 +42,6 @@ ATTRIBUTES: dict[str, Any] = {
     "ndim": lambda node: node.ndim,
     "dtype": lambda node: node.dtype,
     "device": lambda node: node.device,
-    "requires_grad": lambda node: node.requires_grad,
     "itemsize": lambda node: node.dtype.itemsize,
     "layout": lambda node: torch.strided,
     **{
@@ -68,12 +79,10 @@ def input_node(graph: Graph, reads: Reads, value: Any, ref: Ref, *, symbolic: bo
             Tier.GIVEN,
         )
         raise Refusal("gets a sparse, nested or meta tensor")
-    node.dtype, node.device, node.requires_grad = value.dtype, value.device, value.requires_grad
-    node.kwargs = dict(frozen=is_frozen(value))
+    node.dtype, node.device, node.kwargs = value.dtype, value.device, dict(frozen=is_frozen(value))
     place = f"{name}.is_cpu" if value.is_cpu else f"{name}.device == {reads.constant(value.device).text}"
-    kinds = (f"{name}.{each} is {reads.constant(getattr(value, each)).text}" for each in ("dtype", "layout"))
-    learns = [f"{name}.requires_grad is {value.requires_grad}"]
-    reads.require(" and ".join((*kinds, place, *learns)), Tier.GIVEN)
+    reads.require(f"{name}.dtype is {reads.constant(value.dtype).text} and {place}", Tier.GIVEN)
+    node.requires_grad = graph.gradients and graph.fact(requires_grad, node)
     if not symbolic:
         node.shape = tuple(value.shape)
         reads.require(f"{name}.shape == {node.shape}", Tier.GIVEN)

@@ -114,10 +114,15 @@ KC_INLINE inline void write_tile(const F32 (&totals)[R][kVectors], Rows<float> o
 //
 // No loop here prefetches past the end of a weight: in a virtual machine, each try at an unmapped page costs 100 ns.
 struct Codes {
+  static constexpr int64_t kAhead = 2048;
+
   const char *codes, *end;
   const BF16* scales = nullptr;
   int64_t next_codes, next_scales = 0;  // to the panel's second tile; 0 if the weight has none
-  int64_t ahead = 0;                    // bytes of codes to prefetch
+  int64_t ahead = 0, scales_ahead = 0;  // bytes of codes, and elements of scales, to prefetch
+  // From `turn` on, that would reach beyond the tile. The prefetches then move to the same tile of the next panel.
+  const char* turn = nullptr;
+  int64_t ahead_after_turn = 0;
 
   Codes(const char* tile, int64_t next) : codes(tile), end(tile), next_codes(next) {}
 
@@ -129,7 +134,11 @@ struct Codes {
     scales = weight.scales + first_output * weight.groups;
     next_codes = more ? tile_bytes : 0;
     next_scales = more ? weight.groups * kTile : 0;
-    if (end - codes - kPanel / kTile * tile_bytes >= 1024) ahead = 1024;
+    const int64_t panel_bytes = kPanel / kTile * tile_bytes;
+    const bool has_next = end - codes >= 2 * panel_bytes;
+    ahead = smaller(kAhead, tile_bytes);
+    turn = codes + tile_bytes - ahead;
+    if (has_next) ahead_after_turn = ahead + panel_bytes - tile_bytes, scales_ahead = kPanel * weight.groups;
   }
 
   KC_INLINE U32 word(int64_t index, int v) const {
@@ -141,8 +150,10 @@ struct Codes {
   KC_INLINE void prefetch_word(int64_t index) const {
     KC_UNROLL for (int t = 0; t < kPanel / kTile; ++t) prefetch(codes, index * kWordBytes + ahead + t * next_codes);
   }
-  KC_INLINE void prefetch_scales() const {
-    KC_UNROLL for (int t = 0; t < kPanel / kTile; ++t) prefetch(scales, ahead / 8 + t * next_scales);
+  // Once for each group or block.
+  KC_INLINE void prefetch_scales() {
+    if (codes >= turn) ahead = ahead_after_turn;
+    KC_UNROLL for (int t = 0; t < kPanel / kTile; ++t) prefetch(scales, scales_ahead + t * next_scales);
   }
 };
 
