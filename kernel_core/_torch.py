@@ -149,7 +149,8 @@ def addresses_behind(tensor: torch.Tensor) -> list[int]:
 
 def holders_of(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
     """How many hold the tensor or its memory inside torch, beyond its own Python object, its base and `storage`."""
-    return int(tensor._use_count() + torch._C._storage_Use_Count(storage._cdata) - (tensor._base is not None) - 3)
+    own: int = METHODS._use_count(tensor)
+    return int(own + torch._C._storage_Use_Count(storage._cdata) - (tensor._base is not None) - 3)
 
 
 def is_tracing_gradients(tensors: Iterable[torch.Tensor]) -> bool:

@@ -39,6 +39,11 @@ MODEL_CALLS = {
         "1x3x512x64 1x3x512x64 quantize_input=true"
     },
     "mlp_block": {"SmolLM2-135M decode": "1x576 576 1536x576:int8 1536x576:int8 576x1536:int8 quantize_input=true"},
+    "cached_attention": {"GPT-2 decode": "1x12x1x64 1x12x1x64 1x12x1x64 1x12x512x64 1x12x512x64"},
+    "norm_linear": {"GPT-2 decode": "1x768 3072x768:int8 3072 norm=layer activation=gelu_tanh quantize_input=true"},
+    "norm_qkv": {"Gemma-3-270M decode": "1x640 1024x640:int8 256x640:int8 256x640:int8 quantize_input=true"},
+    "linear_add": {"GPT-2 decode": "1x3072 768x3072:int8 1x768 768 quantize_input=true"},
+    "low_rank_add": {"SmolLM2-135M decode, rank 16": "1x576 16x576 576x16 1x576"},
 }
 
 # Verifying holds float64 copies of the inputs and outputs, the reference's temporaries and the allowed errors.

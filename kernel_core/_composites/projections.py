@@ -15,7 +15,7 @@ from .._ops.samples import Inputs, Samples, having, sized
 from .pieces import Matrix, check_projection, declare_composite, ops, plus, project, projection, with_quantized
 
 # A signature says what callers may give. A body gets tensors.
-# mypy: disable-error-code="no-any-return"
+# mypy: disable-error-code="no-any-return, return-value"
 
 Norm = Literal["rms", "layer"]
 
@@ -105,8 +105,10 @@ def _norm_linear_outputs(given: Arguments) -> list[Output]:
 @declare_composite(
     "norm_linear",
     _norm_linear_outputs,
-    with_quantized(_NORM_LINEAR, ["prefill"], ["weight"])
-    | with_quantized(_GATED, ["a gate"], ["weight", "gate_weight"]),
+    {
+        **with_quantized(_NORM_LINEAR, ["prefill"], ["weight"]),
+        **with_quantized(_GATED, ["a gate"], ["weight", "gate_weight"]),
+    },
 )
 def norm_linear(
     x: FloatsOf[A],

@@ -70,7 +70,7 @@ class Quantizer(HfQuantizer):
             self._skip = [name for name in dict.fromkeys(spellings) if name in paths]
         else:
             self._skip = named_by(settings.skip, paths)
-        self._found = survey(model).found
+        self._found = survey(model, only_linears=self.pre_quantized).found
         self._early: dict[str, quantizing.Target] = {}
         if not self.pre_quantized:
             skipped = {each for name in self._skip for each in paths[name].modules()}

@@ -70,7 +70,7 @@ def checked_model(model: object, of: str) -> None:
 
 
 def report(model: nn.Module) -> ModelReport:
-    """What `kernelize` replaced and what it left, with reasons, and how each layer last ran. Print it, or read `replaced` and `left`."""
+    """What `kernelize` replaced and left, and how each layer last ran. Print it, or read `replaced` and `left`."""
     checked_model(model, "report")
     replaced, left = [], []
     inlined: set[nn.Module] = set()  # in the program of a module around them

@@ -27,7 +27,7 @@ class Survey:
     left: dict[tuple[nn.Module, str], str] = field(default_factory=dict)
 
 
-def survey(model: nn.Module, skipped: Collection[nn.Module] = ()) -> Survey:
+def survey(model: nn.Module, skipped: Collection[nn.Module] = (), *, only_linears: bool = False) -> Survey:
     result = Survey()
     verdicts: dict[Hashable, Recipe | Mismatch | None] = {}
     layers = {layer for module in model.modules() if _repeats(module) for layer in module.children()}
@@ -40,7 +40,7 @@ def survey(model: nn.Module, skipped: Collection[nn.Module] = ()) -> Survey:
             continue
         key = _key(module, result)
         if key not in verdicts:
-            verdicts[key] = _verdict(module, result)
+            verdicts[key] = _verdict(module, result, only_linears)
         verdict = verdicts[key]
         whole = ReplayedLayer if module in layers and _is_layer(module) else Attention if _attends(module) else None
         if callable(verdict):
@@ -103,14 +103,14 @@ def _key(module: nn.Module, result: Survey) -> Hashable:
     return _fingerprint(module), *(child in result.found for child in children)
 
 
-def _verdict(module: nn.Module, result: Survey) -> Recipe | Mismatch | None:
+def _verdict(module: nn.Module, result: Survey, only_linears: bool) -> Recipe | Mismatch | None:
     recognisers: list[Callable[[nn.Module], Recipe | None]] = [
         recognise_linear,
         recognise_norm,
         partial(recognise_mlp, found=result.found),
     ]
     try:
-        return next(filter(None, (recognise(module) for recognise in recognisers)), None)
+        return next(filter(None, (recognise(module) for recognise in recognisers[: 1 if only_linears else None])), None)
     except Mismatch as mismatch:
         return Mismatch(str(mismatch))  # without the traceback
 

@@ -174,15 +174,17 @@ static PyTypeObject checker_type = {
 
 static PyObject *tensor_type;
 
-// Whether the halves of each row have equal bits. None unless it is a contiguous tensor in the CPU's memory.
-static PyObject *has_equal_halves(PyObject *module, PyObject *object) {
+// (tensor, interleaved): whether each pair has equal bits. None unless it is a contiguous tensor in the CPU's memory.
+static PyObject *has_equal_pairs(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+  if (given != 2) return PyErr_Format(PyExc_TypeError, "has_equal_pairs() takes a tensor and a flag");
+  PyObject *object = args[0];
   DLTensor tensor;
   if ((PyObject *)Py_TYPE(object) != tensor_type || read_tensor(object, &tensor) != 0) PyErr_Clear();
   else if (tensor.device_type == DL_CPU && tensor.data && tensor.rank && tensor.strides && tensor.bits % 8 == 0) {
     int64_t count = 1;
     for (int d = tensor.rank - 1; d >= 0; count *= tensor.shape[d--])
       if (tensor.shape[d] != 1 && tensor.strides[d] != count) Py_RETURN_NONE;
-    const int64_t half = tensor.shape[tensor.rank - 1] / 2 * (tensor.bits / 8);
+    const int64_t half = (args[1] == Py_True ? 1 : tensor.shape[tensor.rank - 1] / 2) * (tensor.bits / 8);
     const char *row = (char *)tensor.data + tensor.byte_offset, *end = row + count * (tensor.bits / 8);
     if (tensor.shape[tensor.rank - 1] % 2) Py_RETURN_FALSE;
     while (row < end && memcmp(row, row + half, half) == 0) row += 2 * half;
@@ -191,7 +193,10 @@ static PyObject *has_equal_halves(PyObject *module, PyObject *object) {
   Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {{"has_equal_halves", has_equal_halves, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {
+    {"has_equal_pairs", (PyCFunction)(void (*)(void))has_equal_pairs, METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_checks", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__checks(void) {

@@ -29,10 +29,10 @@ _ELEMENTWISE = frozenset(
     leaky_relu log log1p logical_and logical_not logical_or lt masked_fill maximum minimum mish mul ne neg or pow
     reciprocal relu rsqrt rsub sigmoid sign silu sin softplus sqrt square sub tanh tril triu where""".split()  # noqa: SIM905
 )
-_READS_VALUES = frozenset(
-    "allclose argwhere bincount bool complex equal float index int is_nonzero item masked_select nonzero numpy tolist "
-    "_unique2 unique_consecutive".split()  # noqa: SIM905
-)
+_READS_VALUES = frozenset({
+    "allclose", "argwhere", "bincount", "equal", "is_nonzero", "item", "masked_select", "nonzero", "numpy", "tolist",
+    "_unique2", "unique_consecutive", "__bool__", "__complex__", "__float__", "__index__", "__int__",
+})  # fmt: skip
 _DTYPES = dict(
     float=torch.float32, double=torch.float64, half=torch.float16, bfloat16=torch.bfloat16, long=torch.int64,
     int=torch.int32, bool=torch.bool,
@@ -43,9 +43,7 @@ READS_VALUES = "reads a tensor's values"
 
 def name_of(fn: Any) -> str:
     name: str = fn.__name__
-    if name in ("__bool__", "__float__", "__int__", "__index__", "__complex__") or (
-        name in _READS_VALUES and name not in _DTYPES
-    ):
+    if name in _READS_VALUES:
         raise Refusal(READS_VALUES)
     name = name[2:-2] if name.startswith("__") else name
     return _SYNONYMS.get(name, name)
@@ -125,15 +123,12 @@ def call(graph: Graph, fn: Any, args: Args, kwargs: Kwargs, name: str | None = N
         return first if idle else graph.add("kept", name, fn, args, kwargs, first.shape, first.dtype)
     if first and name == "detach":
         return _detached(graph, fn, first)
-    operands = nodes_in((args, kwargs))
+    operands, normal = nodes_in((args, kwargs)), normalised(name, fn, args, kwargs)
     if operands and name in _ELEMENTWISE and (name != "where" or len(args) == 3):
+        fn, args, kwargs = normal or (fn, args, kwargs)
         shape = broadcast(*(each.shape for each in operands))
         return graph.add("pure", name, fn, args, kwargs, shape, _dtype(fn, args, kwargs))
-    if (
-        (normal := normalised(name, fn, args, kwargs))
-        and name in _RULES
-        and (node := _RULES[name](graph, name, *normal))
-    ):
+    if normal and name in _RULES and (node := _RULES[name](graph, name, *normal)):
         return node
     return _unknown(graph, name, fn, args, kwargs)
 
@@ -327,6 +322,10 @@ _MAKERS = frozenset({"tensor", "zeros", "ones", "full", "empty", "arange", "eye"
 _WRITERS = frozenset({"batch_norm", "instance_norm", "embedding_bag", "fused_moving_avg_obs_fake_quant"})
 
 
+def _default_device(_: None) -> torch.device:
+    return torch.get_default_device()
+
+
 def _on_meta(value: Any) -> Any:
     if type(value) is not Node:
         return hint(value)
@@ -351,7 +350,7 @@ def _unknown(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     if not all(type(each) is torch.Tensor and each.is_meta and each.layout == torch.strided for each in results):
         raise Refusal(f"calls {name}, which gives no dense tensor")
     if placed:
-        device = _device(torch.get_default_device() if device is None else device)
+        device = _device(graph.fact(_default_device, None) if device is None else device)
         kwargs = kwargs | {"device": device}
     sizes = [size for each in leaves((args, kwargs)) for size in (each.shape if type(each) is Node else [each])]
     if type(result) in (tuple, list):  # how many there are may depend on the sizes
@@ -359,8 +358,8 @@ def _unknown(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     shape_of = partial(_shape_of, graph, name, args, sizes)
     single = isinstance(result, torch.Tensor)
     kind: Any = "pure" if name in _MAKERS else "kept"
-    meta = (shape_of(result), result.dtype) if single else ((), None)
-    node = graph.add(kind, name, fn, args, kwargs, *meta, device)
+    shape, dtype = (shape_of(result), result.dtype) if single else ((), None)
+    node = graph.add(kind, name, fn, args, kwargs, shape, dtype, device)
     for each in (node, *operands):
         each.is_shared = True
     items = [node] if single else [graph.item(node, n, shape_of(each), each.dtype) for n, each in enumerate(results)]

@@ -62,7 +62,7 @@ class _Writer:
             return "{" + ", ".join(f"{self.spell(key)}: {self.spell(each)}" for key, each in value.items()) + "}"
         if kind is slice:
             return self.call(slice, value.start, value.stop, value.step)
-        return self.call(_made, *value) if kind is Made else self.reads.constant(value).text
+        return self.call(_made, value.kind, value.attributes) if kind is Made else self.reads.constant(value).text
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> str:
         parts = [*map(self.spell, args), *(f"{name}={self.spell(each)}" for name, each in kwargs.items())]
@@ -175,7 +175,8 @@ def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Co
         if not (refused and is_held):  # a counter, say, would make each call another refusal
             reads.require(guard, Tier.HELD if is_held else Tier.GIVEN)
     for (test, node, args), answer in graph.facts.items():
-        reads.require(f"{writer.call(test, Ref(node.name, Tier.GIVEN), *args)} is {answer}", Tier.GIVEN)
+        asked = writer.call(test, node and Ref(node.name, Tier.GIVEN), *args)
+        reads.require(f"{asked} == {writer.spell(answer)}", Tier.GIVEN)
     # A tensor can grow in place only while no variable holds it.
     live = set(inputs) if refused else graph.live()
     spared = [each.name for each in inputs if each.place and each not in live]
@@ -214,6 +215,6 @@ def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Co
         is_bad_input = isinstance(error, ArgumentError) if trace.tb_lineno in kernels else trace.tb_next is None
         return bool(trace.tb_lineno >= undoable or not is_bad_input)
 
-    names = reads.names | dict(REFUSED=REFUSED, MISFITS=MISFITS, is_final=is_final)
+    names: dict[str, Any] = reads.names | dict(REFUSED=REFUSED, MISFITS=MISFITS, is_final=is_final)
     exec(compile("\n".join(source), _FILE, "exec"), names)
     return Code(names["bind"], "\n".join(source))

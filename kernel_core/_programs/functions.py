@@ -21,8 +21,8 @@ from .tensors import Shape
 from .watch import ABSENT
 
 # These act on their arguments only through Python's protocols, which proxies serve, and have no effect of their own.
-_PURE = """abs all any bool bytes chr complex dict divmod enumerate filter float format frozenset getattr hasattr int iter
-    list map max min next ord pow range repr reversed round set setattr slice sorted str sum tuple zip"""
+_PURE = """abs all any bool bytes chr complex dict divmod enumerate filter float format frozenset getattr hasattr int
+    iter list map max min next ord pow range repr reversed round set setattr slice sorted str sum tuple zip"""
 _HARMLESS = [
     *(getattr(builtins, name) for name in _PURE.split()),
     *(functools.partial, functools.reduce, itertools.chain, itertools.product, itertools.repeat, itertools.accumulate),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from .sizes import Size, Sizes, as_size, hint
 # input: read from outside.  view: shows another node's values.  pure: a torch call that is known to have no effect.
 # op: one of ours.  kept: any other call, which stays, in its order.  hole: a parameter of a pattern.
 Kind = Literal["input", "view", "pure", "op", "kept", "hole"]
+_T = TypeVar("_T")
+_MOST_NODES = 1000  # a layer has a hundred or two. More are a loop over tokens, which matching would be slow on
 
 
 class Refusal(BaseException):
@@ -50,12 +52,20 @@ class Node:
     place: tuple[Any, Any] | None = None  # the variable of the dict that holds it, and its key
     matrix: "tuple[Node, bool] | None" = None  # what ops take for a packed weight, and whether that is its transpose
 
+    _inputs: list["Node"] | None = None
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     def inputs(self) -> list["Node"]:
-        return nodes_in((self.args, self.kwargs))
+        if self._inputs is None:
+            self._inputs = nodes_in((self.args, self.kwargs))
+        return self._inputs
+
+    def rewire(self, replacing: Mapping["Node", "Node"]) -> None:
+        if not replacing.keys().isdisjoint(self.inputs()):
+            (self.args, self.kwargs), self._inputs = renamed((self.args, self.kwargs), replacing), None
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -70,6 +80,10 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
+def renamed(value: Any, replacing: Mapping[Node, Node]) -> Any:
+    return mapped(value, lambda each: replacing.get(each, each) if type(each) is Node else each)
+
+
 def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     mapped(value, found.append)
@@ -77,7 +91,17 @@ def leaves(value: Any) -> list[Any]:
 
 
 def nodes_in(value: Any) -> list[Node]:
-    return [each for each in leaves(value) if type(each) is Node]
+    """As `leaves` would find them. Matching spends much of its time here."""
+    kind = type(value)
+    if kind is not tuple and kind is not list and kind is not dict:
+        return [value] if kind is Node else []
+    found = []
+    for each in value.values() if kind is dict else value:
+        if type(each) is Node:
+            found.append(each)
+        elif type(each) in (tuple, list, dict):
+            found += nodes_in(each)
+    return found
 
 
 def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> dict[Node, None]:
@@ -110,7 +134,7 @@ def spec_of_node(value: Any) -> Any:
     shape = tuple(map(hint, value.shape))
     is_frozen = value.kind == "input" and value.kwargs.get("frozen", False)
     if value.dtype is None:
-        return QuantizedSpec(shape, value.kwargs["bits"], value.kwargs["group_size"], value.device, is_frozen)  # type: ignore[arg-type]
+        return QuantizedSpec(shape, value.kwargs["bits"], value.kwargs["group_size"], value.device, is_frozen)
     return TensorSpec(shape, None, value.dtype, value.device, requires_grad=value.requires_grad, frozen=is_frozen)
 
 
@@ -122,7 +146,7 @@ class Graph:
         self.written: set[Node] = set()
         self.epoch = 0
         self.gradients = torch.is_grad_enabled()
-        self.facts: dict[tuple[Callable[..., bool], Node, tuple[Any, ...]], bool] = {}
+        self.facts: dict[tuple[Callable[..., Any], Node | None, tuple[Any, ...]], Any] = {}
         self._last_kept: Node | None = None
 
     def add(
@@ -136,6 +160,8 @@ class Graph:
         dtype: Any,
         device: Any = None,
     ) -> Node:
+        if len(self.nodes) == _MOST_NODES:
+            raise Refusal(f"makes more than {_MOST_NODES} calls")
         node = Node(kind, name, fn, args, kwargs, tuple(shape), dtype, device, epoch=self.epoch)
         inputs = node.inputs()
         if device is None:  # a scalar on the CPU may join tensors elsewhere
@@ -165,11 +191,12 @@ class Graph:
         self.written.update(root for each in targets for root in roots(each))
         self.epoch += 1
 
-    def fact(self, test: Callable[..., bool], node: Node, *args: Any) -> bool:
-        """Asks about a real input, and keeps the program to inputs that give the same answer."""
-        if (test, node, args) not in self.facts:
-            self.facts[test, node, args] = test(node.value, *args)
-        return self.facts[test, node, args]
+    def fact(self, question: Callable[..., _T], node: Node | None, *args: Any) -> _T:
+        """Asks about a real input, and keeps the program to calls that give the same answer."""
+        if (question, node, args) not in self.facts:
+            self.facts[question, node, args] = question(node and node.value, *args)
+        answer: _T = self.facts[question, node, args]
+        return answer
 
     def checked(self, op: Op, arguments: Mapping[str, Any]) -> CheckedCall:
         return check_call(op, mapped(dict(arguments), spec_of_node), None, None, specs_allowed=True)
@@ -221,15 +248,10 @@ class Graph:
 
     def replace(self, replacing: Mapping[Node, Node], new: list[Node], at: Node | None) -> None:
         """Gives the users of some nodes others, puts the `new` ones in front of `at`, and drops all that is dead."""
-
-        def renamed(value: Any) -> Any:
-            return replacing.get(value, value) if type(value) is Node else value
-
         live = self.live(replacing)
         place = self.nodes.index(at) if at else 0
         nodes = [each for each in (*self.nodes[:place], *new, *self.nodes[place:]) if each in live]
         for node in nodes:
-            if any(each in replacing for each in node.inputs()):
-                node.args, node.kwargs = mapped((node.args, node.kwargs), renamed)
-        self.outputs = mapped(self.outputs, renamed)
+            node.rewire(replacing)
+        self.outputs = renamed(self.outputs, replacing)
         self.nodes = list(ancestors(nodes))

@@ -20,6 +20,7 @@ from . import calls
 from .graph import Graph, Node
 from .sizes import identical
 from .tables import half_table
+from .views import indexed, unsqueeze
 
 # A spelling's tensors are proxies, and what it returns goes only to the matcher.
 # mypy: disable-error-code="no-any-return"
@@ -168,6 +169,13 @@ def _rope(interleaved: bool) -> Meaning:
         tables = [half_table(graph, each, interleaved) for each in (cos, sin) if each.shape[-1:] == x.shape[-1:]]
         if len(tables) < 2 or None in tables:
             return None
+        # One table for all heads is spelt as composites take it.
+        tables = [
+            unsqueeze(graph, indexed(graph, each, (slice(None), 0)), 1)
+            if each.ndim == 4 and identical(each.shape[1], 1)
+            else each
+            for each in filter(None, tables)
+        ]
         return graph.op(OPS["rope"], (x, *tables), dict(interleaved=interleaved))
 
     return meaning

@@ -52,7 +52,8 @@ def _linear(graph: Graph, x: Node, weight: Node, bias: Node | None) -> Node | No
 
 
 def _product(graph: Graph, node: Node) -> Node | None:
-    x, weight, bias = (*node.args[1:], node.args[0]) if node.name == "addmm" else (*node.args, None)[:3]
+    given: Any = (*node.args[1:], node.args[0]) if node.name == "addmm" else (*node.args, None)
+    x, weight, bias = given[:3]
     if weight.ndim != 2 or not node.dtype.is_floating_point:
         return None
     if node.name != "linear":
@@ -213,7 +214,10 @@ def _composites(device: torch.device) -> Iterator[tuple[Any, Pattern]]:
             ways = partial(_admitted, op), partial(_fused, op)
             for outline in _outlines_of(op.parts, op.parameters, op.mutates):
                 if outline.size > 1:
-                    yield (standing, -outline.size, op.returns), Pattern(op.parts, op.parameters, op.mutates, outline, *ways)
+                    yield (
+                        (standing, -outline.size, op.returns),
+                        Pattern(op.parts, op.parameters, op.mutates, outline, *ways),
+                    )
 
 
 def fuse(matcher: Matcher) -> None:

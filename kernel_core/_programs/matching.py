@@ -50,8 +50,8 @@ def _unify(pattern: Any, found: Any, guess: _Guess) -> Iterator[_Guess]:
             yield guess
     elif type(pattern) is not Node:
         if type(found) is not Node:
-            named = type(pattern) is Wild and pattern.name
-            yield guess._replace(values={pattern.name: (False, found)} | guess.values) if named else guess
+            name = pattern.name if type(pattern) is Wild else None
+            yield guess._replace(values={name: (False, found)} | guess.values) if name else guess
     elif (inner := _chain(pattern)[-1]).kind == "hole":
         yield from _bind(inner.name, inner is not pattern, found, guess)
     elif type(found) is Node and family(found) == family(inner):
@@ -198,7 +198,8 @@ class Matcher:
         if not pattern.admits(self.graph, arguments):
             return None
         result, after = self._recorder.run(pattern.function, arguments)
-        results, known = nodes_in((result, [after[name] for name in pattern.mutates])), {}
+        results = nodes_in((result, [after[name] for name in pattern.mutates]))
+        known: dict[tuple[Node, Node], bool] = {}
         shown: dict[Node, list[Node]] = {}
         for node in self.graph.live():
             shown.setdefault(_chain(node)[-1], []).append(node)
@@ -222,6 +223,6 @@ def _arguments(pattern: Pattern, guess: _Guess) -> Iterator[dict[str, Any]]:
             return
         value = settled(value)
         value = float(value) if each.kind == "float" and type(value) in (int, Size) else value
-        options.append(_chain(value) if indirect and value else [value])
+        options.append(_chain(value) if indirect and type(value) is Node else [value])
     for values in product(*options):
         yield {each.name: value for each, value in zip(pattern.parameters, values, strict=True)}

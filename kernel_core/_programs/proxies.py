@@ -60,7 +60,7 @@ BINARY = frozenset(
     [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")]
     + [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 )
-_OTHERS = """abs bool call complex contains delattr delitem dir enter exit float format getitem hash index int invert iter
-    len neg next pos repr reversed round setattr setitem str"""
+_OTHERS = """abs bool call complex contains delattr delitem dir enter exit float format getitem hash index int invert
+    iter len neg next pos repr reversed round setattr setitem str"""
 for _name in (*BINARY, *(f"__{name}__" for name in _OTHERS.split())):
     setattr(Proxy, _name, _special(_name))

@@ -40,7 +40,7 @@ from .sizes import Size, Symbol
 from .tensors import ATTRIBUTES, QUESTIONS, Shape, input_node, is_tensor, learns
 from .watch import ABSENT
 
-# Values that cannot change, and that recorded code gets as they are. The first kinds are compared, the second are unique.
+# Recorded code gets these as they are, since they cannot change. Guards compare the first, and identify the second.
 _EQUAL = (int, float, str, bytes, complex, range, frozenset, torch.device, torch.Size, torch.finfo, np.number, np.bool_)
 _UNIQUE = (
     type(None), bool, type(...), type(NotImplemented), type(ABSENT), enum.Enum, CodeType, UnionType, re.Pattern,
@@ -155,13 +155,13 @@ class Recorder:
 
     def constant(self, value: Any) -> Any:
         """The real value behind one that is the same in every call."""
-        if type(value) is tuple:
-            return tuple(map(self.constant, value))
+        if type(value) in (tuple, Shape):
+            return (tuple if type(value) is tuple else torch.Size)(map(self.constant, value))
         if handle := handle_of(value):
             is_fixed = handle.ref and handle.ref.tier == Tier.FIXED and not handle.node
             return handle.value if is_fixed else self.refuse(f"uses a {handle.kind.__name__} as a constant")
-        if type(value) is Handle:
-            self.refuse("uses an object's id")
+        if type(value) in (Handle, MethodType, FunctionType, functools.partial):  # an id, or code among proxies
+            self.refuse("uses an object of its own as a constant")
         return int(value) if type(value) is Size else value
 
     # Attributes, as Python looks them up.
@@ -337,27 +337,28 @@ class Recorder:
             return self._made(value, args, kwargs)
         if kind in (MethodDescriptorType, WrapperDescriptorType) and args and (receiver := handle_of(args[0])):
             return self._native_method(value, receiver, args[1:], kwargs)
-        if kind is _MEMOIZED and handle.ref and handle.ref.tier == Tier.FIXED:
-            # It declares that one call stands for all, so this is that call.
-            return self.fixed(value(*map(self.constant, args), **mapped(kwargs, self.constant)))
+        if kind is _MEMOIZED and handle.ref and handle.ref.tier == Tier.FIXED:  # only its first call has an effect
+            return self._asked(value, args, kwargs)
         if kind is BuiltinFunctionType and (value.__module__ or "").startswith("torch"):
             if value.__name__.lstrip("_").startswith("has_torch_function"):
                 return False
             if value.__name__ in _SETTLED:
                 return _SETTLED[value.__name__]
             if _QUERY.fullmatch(value.__name__) and not any(map(handle_of, args)) and not kwargs:
-                return self._asked(value, args)
+                return self._asked(value, args, {})
             if is_tensor_function(value):
                 return self.torch_call(value, args, kwargs)
         return self.refuse(f"calls {getattr(value, '__qualname__', None) or kind.__name__}")
 
-    def _asked(self, question: Any, args: tuple[Any, ...]) -> Any:
-        """About torch's state, which every call asks again."""
+    def _asked(self, question: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Every call asks again."""
         if question is torch.is_grad_enabled:
             return self.graph.gradients
-        args = self.constant(args)
-        texts = [self.reads.constant(each).text for each in (question, *args)]
-        return self.wrap(question(*args), self.reads.let(f"{texts[0]}({', '.join(texts[1:])})", Tier.GIVEN))
+        args, kwargs = self.constant(args), {name: self.constant(each) for name, each in kwargs.items()}
+        name = self.reads.constant
+        given = [*(name(each).text for each in args), *(f"{key}={name(each).text}" for key, each in kwargs.items())]
+        ref = self.reads.let(f"{name(question).text}({', '.join(given)})", Tier.GIVEN)
+        return self.wrap(question(*args, **kwargs), ref, given=False)
 
     def _made(self, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An instance of a plain class. It becomes real only if the program keeps it."""

@@ -117,6 +117,8 @@ def record(function: Callable[..., Any], module: object, args: tuple[Any, ...], 
     reads, graph = recorder.reads, recorder.graph
 
     def work() -> Any:
+        dtypes = [reads.constant(each).text for each in (torch.get_default_dtype, torch.get_default_dtype())]
+        reads.require("{}() is {}".format(*dtypes), Tier.GIVEN)
         reads.require(f"len(kwargs) == {len(kwargs)}", Tier.GIVEN)
         own = recorder.wrap(module, Ref("module", Tier.HELD))
         given = recorder.wrap(args, Ref("args", Tier.GIVEN))

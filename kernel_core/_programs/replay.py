@@ -1,6 +1,7 @@
 """Finding the program that serves a call, and making one if none does."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .. import _cache
@@ -21,9 +22,31 @@ from .watch import Watch, prefetch_for
 
 _MOST_RECORDINGS = 48  # of one class
 _MOST_BINDINGS = 12  # of one module
-# Code that reads something new on each call would be recorded on each. So a search costs as much as this many calls
-# earn, and a module can save up for only so many searches.
-_PRICE, _SAVINGS = 16, 32 * 16
+_RESTLESS = "what its code reads changes from call to call"
+
+
+@dataclass(slots=True)
+class _Allowance:
+    """Code that reads something new on each call must not cost a search on each. Time is counted in calls."""
+
+    price: int
+    saved: int  # how many it can pay for in a row
+    _paid_until: int = 0
+    _last: int = 0
+
+    def permits(self, now: int) -> bool:
+        """Like layers ask at the same time, and pay once."""
+        if now != self._last:
+            if self._paid_until >= now + self.price * self.saved:
+                return False
+            self._paid_until, self._last = max(self._paid_until, now) + self.price, now
+        return True
+
+
+@dataclass(slots=True)
+class _Shelf:
+    recordings: tuple[tuple[Any, Recording], ...] = ()  # each with its state, the latest first
+    allowance: _Allowance = field(default_factory=lambda: _Allowance(price=128, saved=32))
 
 
 @stored
@@ -31,14 +54,17 @@ class Library:
     """The recordings that the modules of one model share. A copy of it is empty."""
 
     def __init__(self) -> None:
-        self.shelves: dict[type, tuple[tuple[Any, Recording], ...]] = {}  # each with its state, the latest first
+        self._shelves: dict[type, _Shelf] = {}
+
+    def shelf(self, kind: type) -> _Shelf:
+        return self._shelves.setdefault(kind, _Shelf())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Library, ()
 
 
 class _Binding(NamedTuple):
-    state: Any
+    state: Any  # the scope, and torch's modes
     tables: Callable[[], object]
     shared_holds: Callable[[], bool]
     holds: Callable[[], bool]
@@ -52,10 +78,12 @@ class Replayer:
     Modules of one `kind` try each other's recordings.
     """
 
+    __slots__ = ("_allowance", "_bindings", "_function", "_shelf", "calls", "last", "misses", "reason")
+
     def __init__(self, function: Callable[..., Any], library: Library, kind: type) -> None:
-        self._function, self._library, self._kind = function, library, kind
+        self._function, self._shelf = function, library.shelf(kind)
         self._bindings: tuple[_Binding, ...] = ()
-        self._overdrawn_until = 0  # in calls
+        self._allowance = _Allowance(price=8, saved=128)
         self.calls = self.misses = 0
         self.last: Recording | None = None  # that served the last call
         self.reason: str | None = None  # for the last call that none did
@@ -65,23 +93,29 @@ class Replayer:
 
     def _replay(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        if self.calls % 1024 == 8 and self._bindings:  # by now it is decoding, if it ever will
-            prefetch_for(self._bindings[0].holds, self._bindings[0].run)
-        state, tables = signature(None, (), {}), _cache.tables
+        bindings, state, tables = self._bindings, signature(None, (), {}), _cache.tables
         if state is None or (function_modes() and foreign_function_modes()):
             return self._missed(interception() or "a torch function mode is active")
-        for own, own_tables, shared_holds, holds, run, recording in self._bindings:
-            if own == state and own_tables() is tables and shared_holds() and holds() and (outcome := run(args, kwargs)):
-                if outcome is REFUSED or recording is not self._bindings[0].recording:
+        if self.calls % 1024 == 8 and bindings:  # by now it is decoding, if it ever will
+            prefetch_for(bindings[0].holds, bindings[0].run)
+        for own, own_tables, shared_holds, holds, run, recording in bindings:
+            if (
+                own == state
+                and own_tables() is tables
+                and shared_holds()
+                and holds()
+                and (outcome := run(args, kwargs))
+            ):
+                if outcome is REFUSED or recording is not self.last:
                     return self._served(recording, outcome)
-                self.last = recording
                 return outcome
         return self._search(state, module, args, kwargs)
 
     _rejoined = rejoining(_replay)
 
     def _served(self, recording: Recording, outcome: Any) -> Any:
-        self._bindings = tuple(sorted(self._bindings, key=lambda each: each.recording is not recording))
+        if self._bindings[:1] and self._bindings[0].recording is not recording:
+            self._bindings = tuple(sorted(self._bindings, key=lambda each: each.recording is not recording))
         if outcome is REFUSED:
             return self._missed(recording.refusal or "a call in it failed")
         self.last = recording
@@ -92,33 +126,35 @@ class Replayer:
         self.misses += 1
 
     def _search(self, state: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._bindings = tuple(each for each in self._bindings if each.tables() is _cache.tables and each.shared_holds() and each.holds())
-        if self._overdrawn_until > self.calls + _SAVINGS:
-            return self._missed("what its code reads changes from call to call")
-        self._overdrawn_until = max(self._overdrawn_until, self.calls) + _PRICE
-        shelves, bound = self._library.shelves, {each.recording for each in self._bindings}
-        shelf = tuple(each for each in shelves.get(self._kind, ()) if each[1].tables() is _cache.tables)
-        recordings = [each for own, each in shelf if own == state and each not in bound]
-        for recording in (*recordings, None):
-            with without_saved_tensor_hooks():
-                recording = recording or record(self._function, module, args, kwargs)
-            if (binding := _bound(state, recording, module)) and (outcome := binding.run(args, kwargs)):
-                others = (each for each in shelf if each[1] is not recording)
-                shelves[self._kind] = ((state, recording), *others)[:_MOST_RECORDINGS]
+        shelf, tables = self._shelf, _cache.tables
+        self._bindings = tuple(
+            each for each in self._bindings if each.tables() is tables and each.shared_holds() and each.holds()
+        )
+        if not self._allowance.permits(self.calls):
+            return self._missed(_RESTLESS)
+        bound = {each.recording for each in self._bindings}
+        for recording in (*(each for own, each in shelf.recordings if own == state and each not in bound), None):
+            if recording is None:
+                if not shelf.allowance.permits(self.calls):
+                    break
+                with without_saved_tensor_hooks():
+                    recording = record(self._function, module, args, kwargs)
+            binding = _bound(state, recording, module) if recording.tables() is _cache.tables else None
+            if binding and (outcome := binding.run(args, kwargs)):
+                others = (each for each in shelf.recordings if each[1] is not recording and each[1].tables())
+                shelf.recordings = ((state, recording), *others)[:_MOST_RECORDINGS]
                 self._bindings = (binding, *self._bindings)[:_MOST_BINDINGS]
                 return self._served(recording, outcome)
-        return self._missed("what its code reads changed while it was recorded")
+        return self._missed(_RESTLESS)
 
 
 def _bound(state: Any, recording: Recording, module: Any) -> _Binding | None:
     watch = Watch()
     try:
-        run = recording.code.bind(watch, module)
+        run = recording.holds() and recording.code.bind(watch, module)
     except MISFITS:  # it is not built as the recorded one was
         return None
-    if run is None or not recording.holds():
-        return None
-    return _Binding(state, recording.tables, recording.holds, watch.checker(), run, recording)
+    return _Binding(state, recording.tables, recording.holds, watch.checker(), run, recording) if run else None
 
 
 never_compile_alone(Replayer.__call__)

@@ -184,7 +184,7 @@ class Size:
     def __index__(self) -> int:
         for name in names_in(self):
             self.sizes.pin(name)
-        return hint(self)
+        return int(hint(self))
 
     def __bool__(self) -> bool:
         return not self.sizes.compare(self, "==", 0)

@@ -13,9 +13,11 @@ from .graph import Graph, Node
 from .sizes import identical
 from .views import indexed, reshape
 
-has_equal_halves: Callable[[Tensor], bool | None] = lambda table: None  # noqa: E731
+has_equal_pairs: Callable[[Tensor, bool], bool | None] = lambda table, interleaved: None  # noqa: E731
 with suppress(ImportError):  # the core was built without a compiler
-    from ._checks import has_equal_halves
+    from . import _checks
+
+    has_equal_pairs = _checks.has_equal_pairs
 
 # By the id of a table on an accelerator, where looking makes the host wait: the table, its version, and the answers.
 _seen: dict[int, tuple[Any, int | None, dict[bool, bool]]] = {}
@@ -23,14 +25,14 @@ _seen: dict[int, tuple[Any, int | None, dict[bool, bool]]] = {}
 
 def repeats(table: Tensor, interleaved: bool) -> bool:
     """Whether the two features of each pair have the same value."""
-    if not interleaved and (answer := has_equal_halves(table)) is not None:
+    if (answer := has_equal_pairs(table, interleaved)) is not None:
         return answer
     answers: dict[bool, bool] = {}
     if not table.is_cpu:  # the layers of a model share their tables
         version = None if table.is_inference() else version_of(table)
-        if id(table) not in _seen or _seen[id(table)][1] != version:
-            _seen[id(table)] = weakref.ref(table, lambda _, key=id(table): _seen.pop(key, None)), version, {}  # type: ignore[misc]
-        answers = _seen[id(table)][2]
+        if (key := id(table)) not in _seen or _seen[key][1] != version:
+            _seen[key] = weakref.ref(table, lambda _: _seen.pop(key, None)), version, {}
+        answers = _seen[key][2]
         if interleaved not in answers and table.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
     if interleaved not in answers:
@@ -44,12 +46,9 @@ def half_table(graph: Graph, table: Node, interleaved: bool) -> Node | None:
     """Each angle once, if the program or the call's own input shows that it is there twice."""
     if not table.ndim or table.shape[-1] % 2:
         return None
-    if (
-        table.kind == "view"
-        and table.name in ("reshape", "view")
-        and identical(table.args[0].shape[-1:] and table.args[0].shape[-1], table.shape[-1])
-    ):
-        half = half_table(graph, table.args[0], interleaved)
+    source = table.args[0] if table.name in ("reshape", "view") else None
+    if source and source.ndim and identical(source.shape[-1], table.shape[-1]):
+        half = half_table(graph, source, interleaved)
         return half and reshape(graph, half, (*table.shape[:-1], half.shape[-1]))
     if table.name == "repeat_interleave" and interleaved and table.args[1:] == (2, -1):
         return table.args[0]  # type: ignore[no-any-return]

@@ -21,6 +21,13 @@ class Shape(tuple[Any, ...]):
     def numel(self) -> Any:
         return prod(self)
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Shape(found) if type(index) is slice else found
+
+    def __add__(self, other: Any) -> Any:
+        return Shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
 
 requires_grad = attrgetter("requires_grad")
 
@@ -30,7 +37,7 @@ def learns(graph: Graph, node: Node) -> bool:
     source = next(roots(node))
     if graph.gradients or source.kind != "input" or source.matrix:
         return node.requires_grad
-    return graph.fact(requires_grad, source)
+    return bool(graph.fact(requires_grad, source))
 
 
 def is_tensor(value: Any) -> bool:

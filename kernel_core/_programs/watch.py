@@ -18,6 +18,7 @@ field = object.__getattribute__  # which runs no code of a class's own
 
 def contents(container: Any) -> tuple[Any, ...]:
     """A dict gives its keys and then its values."""
+    kind: Any
     for kind in (list, set, tuple):
         if isinstance(container, kind):
             return tuple(kind.__iter__(container))
@@ -73,7 +74,9 @@ def python_checker(tables: tuple[Any, ...], fields: tuple[Any, ...], absent: obj
     """Each of `tables` is (dict, (its length or None, key, value, ...)), and each of `fields` (owner, name, value)."""
     entries = [(table, *pair) for table, (_, *rest) in tables for pair in zip(rest[::2], rest[1::2], strict=True)]
     counted = [(table, rest[0]) for table, rest in tables if rest[0] is not None]
-    (dicts, keys, values), (owners, names, found) = ([*zip(*each, strict=True)] or [()] * 3 for each in (entries, fields))
+    (dicts, keys, values), (owners, names, found) = (
+        [*zip(*each, strict=True)] or [()] * 3 for each in (entries, fields)
+    )
 
     def holds() -> bool:
         try:
@@ -90,7 +93,9 @@ def python_checker(tables: tuple[Any, ...], fields: tuple[Any, ...], absent: obj
 
 Checker: Callable[..., Callable[[], bool]] = python_checker
 with suppress(ImportError):  # the core was built without a compiler
-    from ._checks import Checker as Checker
+    from . import _checks
+
+    Checker = _checks.Checker
 
 
 def prefetch_for(checker: Callable[[], bool], run: Any) -> None:
@@ -101,7 +106,8 @@ def prefetch_for(checker: Callable[[], bool], run: Any) -> None:
     """
     if not (prefetch := getattr(checker, "prefetch", None)):
         return
-    found, seen = [run, run.__closure__ or ()], set()
+    found: list[Any] = [run, run.__closure__ or ()]
+    seen: set[int] = set()
     for each in islice(found, 1, _MOST_NEARBY):
         if isinstance(each, Tensor) and type(each) in ORDINARY_TYPES:
             found += addresses_behind(each)

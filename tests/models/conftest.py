@@ -101,7 +101,7 @@ def traced():
 
 @pytest.fixture
 def blocks(add_backend):
-    """A backend that takes every block op, so that a trace shows the fast route whatever else is installed."""
+    """A backend that takes every block op, so that a trace shows the blocks whatever else is installed."""
 
     def kernel(op):
         reference = kc.get_kernel(op, "cpu_ref")

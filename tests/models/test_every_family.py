@@ -6,8 +6,6 @@ A sample runs by default, and all of them with KC_ALL_CASES=1. A family is skipp
 import copy
 import inspect
 import os
-import re
-from itertools import product
 
 import pytest
 import torch

@@ -6,11 +6,11 @@ from torch.testing import assert_close
 
 import kernel_core as kc
 
-ROUTED = ["llama", "mistral", "qwen2", "qwen3"]
+LLAMAS = ["llama", "mistral", "qwen2", "qwen3"]
 GATED = {"rms_norm", "gated_activation", "attention", "linear"}
 PLAIN = {"layer_norm", "attention", "linear"}
 OPS = {
-    **dict.fromkeys([*ROUTED, "gemma", "gemma2", "phi3"], GATED | {"rope"}),
+    **dict.fromkeys([*LLAMAS, "gemma", "gemma2", "phi3"], GATED | {"rope"}),
     **dict.fromkeys(["gpt2", "bert", "vit"], PLAIN),
     "t5": GATED,
 }
@@ -35,8 +35,8 @@ def test_a_family_keeps_its_logits_and_runs_on_ops(family, build, batch, traced)
     assert_close(model(**padded).logits[real], expected[0][real], **CLOSE)
     assert_close(model(**single).logits, expected[1], **CLOSE)
 
-    # Hidden states keep the call off the fast route, so every module's replacement runs.
-    out, calls = traced(model, **padded, output_hidden_states=True)
+    with kc.use(only="cpu_ref"):  # which has no fused kernel
+        out, calls = traced(model, **padded)
     assert_close(out.logits[real], expected[0][real], **CLOSE)
     assert set(calls) == OPS[family]
     names = [type(module).__name__ for module in model.modules()]
@@ -45,15 +45,13 @@ def test_a_family_keeps_its_logits_and_runs_on_ops(family, build, batch, traced)
     assert calls.get("gated_activation") == (4 if family == "t5" else 2 if "gated_activation" in OPS[family] else None)
 
 
-@pytest.mark.parametrize("family", ROUTED)
-def test_llama_and_its_kin_take_the_fast_route(family, build, batch, blocks, traced):
+@pytest.mark.parametrize("family", LLAMAS)
+def test_llama_and_its_kin_run_a_layer_as_two_blocks(family, build, ids, blocks, traced):
     model = build(family)
-    expected = model(**batch).logits
-    out, calls = traced(kc.kernelize(model), **batch)
+    expected = model(ids[:, :3]).logits
+    out, calls = traced(kc.kernelize(model), ids[:, :3])
     assert calls == {"attention_block": 2, "mlp_block": 2, "rms_norm": 1, "linear": 1}
-    real = batch["attention_mask"].bool()
-    assert_close(out.logits[real], expected[real], **CLOSE)
-    assert {"fast route", "generation loop"} <= {entry.kind for entry in kc.report(model).replaced}
+    assert_close(out.logits, expected, **CLOSE)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "phi3", "gpt2", "t5"])
@@ -69,7 +67,7 @@ def test_eager_attention_runs_on_the_op_until_its_weights_are_wanted(family, bui
     inputs, real = inputs_for(family, batch)
     expected = model(**inputs, output_attentions=True)
     out, calls = traced(kc.kernelize(model), **inputs, output_hidden_states=True)
-    assert "attention" in calls
+    assert {"attention", "cached_attention"} & calls.keys()
     assert_close(out.logits[real], expected.logits[real], **CLOSE)
     name = "cross_attentions" if family == "t5" else "attentions"
     assert_close(model(**inputs, output_attentions=True)[name], expected[name], **CLOSE)
@@ -87,44 +85,24 @@ def test_a_model_in_half_precision_stays_as_close_to_float32_as_it_was(family, b
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "replaced", "why_no_route"),
+    ("name", "changes"),
     [
-        ("GraniteForCausalLM", dict(residual_multiplier=0.9), {"norm", "gated MLP", "attention"}, "output differs"),
-        ("OlmoForCausalLM", dict(clip_qkv=8.0), {"norm", "gated MLP", "attention"}, "RMS norms"),
-        ("Olmo2ForCausalLM", {}, {"norm", "gated MLP", "attention"}, "norms other than"),
-        ("SmolLM3ForCausalLM", dict(no_rope_layers=[1, 0]), {"norm", "gated MLP", "attention"}, "output differs"),
-        ("HeliumForCausalLM", {}, {"norm", "gated MLP", "attention", "rotary embedding"}, "output differs"),
-        ("CohereForCausalLM", {}, {"norm", "gated MLP", "attention"}, "no rotary"),
-        ("NemotronForCausalLM", {}, {"linear", "attention"}, "no last norms"),
-        ("MixtralForCausalLM", dict(num_local_experts=3), {"norm", "attention"}, "gated MLP"),
-        ("GptOssForCausalLM", dict(num_local_experts=4, sliding_window=4), {"norm", "linear"}, "no rotary"),
-        ("Gemma3ForCausalLM", dict(sliding_window=4), {"norm", "gated MLP", "attention"}, "two norms"),
-        ("Ministral3ForCausalLM", {}, {"norm", "gated MLP", "attention"}, "output differs"),
-        ("LlamaForCausalLM", dict(sliding_window=4096), {"norm", "gated MLP", "attention"}, "output differs"),
-        ("LlamaForCausalLM", dict(hidden_act="relu"), {"norm", "attention"}, "gated MLP"),
-        ("LlamaForCausalLM", dict(mlp_bias=True), {"norm", "gated MLP", "attention"}, "biases"),
+        ("GraniteForCausalLM", dict(residual_multiplier=0.9, attention_multiplier=0.25, logits_scaling=4.0)),
+        ("OlmoForCausalLM", dict(clip_qkv=0.8)),
+        ("SmolLM3ForCausalLM", dict(no_rope_layers=[1, 0])),
+        ("HeliumForCausalLM", {}),
+        ("NemotronForCausalLM", {}),
+        ("GptOssForCausalLM", dict(num_local_experts=4, sliding_window=4)),
+        ("LlamaForCausalLM", dict(hidden_act="relu")),
+        ("LlamaForCausalLM", dict(mlp_bias=True, attention_bias=True)),
+        ("GPT2LMHeadModel", dict(scale_attn_by_inverse_layer_idx=True)),
     ],
 )
-def test_in_an_unlisted_family_what_matches_is_replaced_and_the_rest_is_left(
-    name, changes, replaced, why_no_route, build, batch
-):
+def test_a_family_that_differs_in_a_detail_keeps_it(name, changes, build, batch):
     model = build(name, **changes)
     expected, real = model(**batch).logits, batch["attention_mask"].bool()
     assert_close(kc.kernelize(model)(**batch).logits[real], expected[real], **CLOSE)
-    report = kc.report(model)
-    assert replaced <= {entry.kind for entry in report.replaced}
-    (route,) = [entry for entry in report.left if entry.kind == "fast route"]
-    assert why_no_route in route.detail
-
-
-def test_an_unlisted_family_takes_the_fast_route_if_it_behaves_like_one_that_does(build, batch, blocks):
-    model = build("GraniteForCausalLM", attention_multiplier=0.25, logits_scaling=4.0)
-    options = dict(max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
-    expected = model.generate(**batch, **options)
-    assert_close(kc.kernelize(model).generate(**batch, **options).logits, expected.logits, **CLOSE)
-    assert blocks.calls.count("mlp_block") == 8
-    (loop,) = [entry for entry in kc.report(model).left if entry.kind == "generation loop"]
-    assert "not the head's output" in loop.detail
+    assert any(each.detail.startswith("replayed as") for each in kc.report(model).replaced)
 
 
 def test_a_users_attention_function_still_runs_and_gets_its_mask(build, batch):
@@ -149,7 +127,7 @@ def test_a_users_attention_function_still_runs_and_gets_its_mask(build, batch):
         masks.clear()
         assert_close(each(**batch).logits, expected, **CLOSE)
         assert [mask.shape for mask in masks] == [(3, 1, 8, 8)] * 2
-    assert "'halved'" in str(kc.report(model))
+    assert "halved changes a list" in str(kc.report(model))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -257,7 +257,7 @@ def test_autocast_packs_once(layers, packing):
     for _ in range(3):
         with torch.autocast("cpu"):
             out = layer(x)
-    assert out.dtype == torch.bfloat16
+            assert out.dtype == twin(x).dtype
     assert (out - twin(x)).norm() < 0.02 * twin(x).norm()
     assert (packing.packs, packing.calls) == (not layer.weight.bits, 3)
 

@@ -66,30 +66,20 @@ def test_each_option_gives_what_transformers_gives(name, build, batch):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
-def test_a_generation_outgrows_its_buffer_and_its_tables(family, build, batch, blocks):
+def test_a_generation_outgrows_its_buffer(family, build, batch, blocks):
     options = dict(max_new_tokens=70, min_new_tokens=70, return_dict_in_generate=True, output_logits=True)
     theirs, ours = both(build(family), **batch, **options)
     assert_close(ours.logits, theirs.logits, **CLOSE)
-    assert blocks.calls.count("attention_block") == 2 * 70
+    assert blocks.calls.count("attention_block") == 2 * 69  # the prompt has a mask
     for mine, expected in zip(ours.cache.layers, theirs.cache.layers, strict=True):
         assert_close((mine.keys[0], mine.values[0]), (expected.keys[0], expected.values[0]), **CLOSE)
 
 
-def test_rotary_tables_that_change_with_the_length_are_not_made_ahead(build, ids):
+def test_rotary_tables_that_change_with_the_length_are_followed(build, ids):
     rotation = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     model = build(rope_parameters=rotation, max_position_embeddings=10)
     theirs, ours = both(model, input_ids=ids, max_new_tokens=6, return_dict_in_generate=True, output_logits=True)
     assert_close(ours.logits, theirs.logits, **CLOSE)
-
-
-def test_the_loop_is_ours_and_the_prompt_is_asked_for_one_row_of_logits(build, ids, monkeypatch):
-    model = kc.kernelize(build())
-    shapes, calls = [], []
-    model.lm_head.register_forward_hook(lambda module, args, out: shapes.append(tuple(out.shape)))
-    monkeypatch.setattr(torch, "argmax", lambda *args, **kwargs: calls.append(args))  # the stock loop's choice
-    model.generate(ids, max_new_tokens=3, min_new_tokens=3)
-    assert shapes == [(1, 1, 100)] * 3
-    assert not calls
 
 
 def test_a_streamer_sees_the_same_calls(build, batch):
@@ -152,7 +142,7 @@ def test_a_misspelt_option_gets_transformers_own_error(build, ids):
         kc.kernelize(build()).generate(ids, max_new_token=3)
 
 
-def test_layers_that_share_a_dispatch_still_get_only_kernels_that_accept_their_call(build, ids, add_backend):
+def test_like_layers_get_only_kernels_that_accept_their_call(build, ids, add_backend):
     seen = []
 
     def kernel(name, **limits):

@@ -206,16 +206,6 @@ def test_importing_loads_no_model_code_and_a_plain_module_needs_no_transformers(
     """)
 
 
-def test_with_another_version_of_transformers_the_modules_are_replaced_and_the_rest_says_why_not(build, monkeypatch):
-    model = build()
-    monkeypatch.setattr("transformers.__version__", "4.57.1")
-    with pytest.raises(kc.ArgumentError, match=r"from 5\.27 on, and this is 4\.57\.1"):
-        kc.kernelize(model, quantize="int8")
-    report = kc.report(kc.kernelize(model))
-    assert "norm" in {entry.kind for entry in report.replaced}
-    assert [entry.kind for entry in report.left if "4.57.1" in entry.detail] == ["fast route"]
-
-
 def test_a_replica_for_data_parallel_runs_its_own_weights(build, ids):
     def halved_replica(module):
         """As torch.nn.parallel.replicate, which needs GPUs, builds one."""

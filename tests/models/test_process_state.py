@@ -87,7 +87,9 @@ def test_the_generator_and_the_warning_filters_are_never_touched(family, build):
     at_every_call(action, lambda: kc.kernelize(model, quantize="int8"))
     assert not changed
     assert torch.equal(torch.get_rng_state(), state)
-    assert {each.name: each.detail for each in kc.report(model).left}["noisy"] == "it draws random numbers"
+    assert {each.name: each.detail for each in kc.report(model).left}[
+        "noisy"
+    ] == "its code does not come down to a linear layer"
 
 
 def test_models_are_kernelized_in_a_pool_while_another_thread_samples(build, ids):
@@ -112,7 +114,7 @@ def test_models_are_kernelized_in_a_pool_while_another_thread_samples(build, ids
     assert warnings.filters == filters
     for model, logits in zip(models, expected, strict=True):
         torch.testing.assert_close(model(ids).logits, logits, rtol=1e-4, atol=1e-4)
-    assert "fast route" in {each.kind for each in kc.report(models[0]).replaced}
+    assert "layer" in {each.kind for each in kc.report(models[0]).replaced}
 
 
 @pytest.mark.parametrize("version", ["4.57.1", "5.17.0", "6.0.0.dev0"])
@@ -121,9 +123,7 @@ def test_a_transformers_that_we_do_not_support_is_named_with_the_one_we_need(ver
     expected = model(ids).logits
     monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
     both = f"from 5.27 on, and this is {version}"
-    with pytest.warns(UserWarning, match=both):
-        kc.kernelize(model)
-    torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(kc.kernelize(model)(ids).logits, expected, rtol=1e-4, atol=1e-4)
     with pytest.raises(kc.ArgumentError, match=both):
         kc.kernelize(model, quantize="int8")
     monkeypatch.delitem(sys.modules, "kernel_core.hf_quantizer", raising=False)

@@ -92,7 +92,8 @@ def test_a_gated_mlp_is_known_by_what_it_computes(name):
 def test_dropout_inside_an_mlp_still_drops_in_training(traced):
     module = kc.kernelize(Gated(lambda m, x: F.dropout(m.c(F.silu(m.a(x)) * m.b(x)), 0.5, m.training)))
     assert (module(torch.randn(4, 16)) == 0).any()
-    assert "gated_activation" in traced(module.eval(), torch.randn(4, 16))[1]
+    with kc.use(only="cpu_ref"):
+        assert "gated_activation" in traced(module.eval(), torch.randn(4, 16))[1]
 
 
 class Clipped(nn.Linear):

@@ -35,10 +35,10 @@ def served():
 def test_a_new_plugin_does_not_change_the_pinned_form(fused, strict, served, add_backend, pin, path):
     add_backend("acme", *kernels("rms_norm", *(BLOCKS if fused else ())))
     before = served(), served(20)
-    assert (before[0]["mlp_block"] != "parts") == fused
+    assert ("mlp_block" in before[0]) == fused
     pin(served)
     add_backend("newcomer", *kernels("rms_norm", *(() if fused else BLOCKS)), priority=99)
-    assert (served()["mlp_block"] != "parts") != fused
+    assert ("mlp_block" in served()) != fused
     with kc.use(profile=path, strict=strict):
         assert served() == before[0]
         assert (served(20) == before[1]) == strict

@@ -101,4 +101,4 @@ def test_the_core_and_the_reference_need_no_compiler(clean_environment, dist):
     archives = f"{dist}/kernel_core-*.tar.gz {dist}/kernel_core_cpu_ref-*.tar.gz"
     clean_environment.shell(f"CC=/nonexistent CXX=/nonexistent python -m pip install --no-cache-dir {archives}")
     seen = json.loads(clean_environment.python(MAIN_JOB))
-    assert seen == {"installed": ["cpu_ref"], "ran": ["cpu_ref", "parts"], "native key": False}
+    assert seen == {"installed": ["cpu_ref"], "ran": ["cpu_ref"], "native key": False}

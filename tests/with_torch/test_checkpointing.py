@@ -275,7 +275,9 @@ def test_transformers_gets_the_gradients_that_it_has_without_checkpoints(reentra
             with kc.use(kernels=kernels) if steering == "scope" else contextlib.nullcontext():
                 loss = model(tokens, labels=tokens).loss
             loss.backward()
-        calls = sum(each.calls for each in trace.records if each.op == "gated_activation")
+        calls = sum(
+            each.calls for each in trace.records if each.op in ("gated_activation", "norm_linear")
+        )  # without gradients, fused
         return calls, [each.grad for each in model.parameters()]
 
     calls, expected = gradients()
