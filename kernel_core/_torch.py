@@ -36,7 +36,7 @@ NEEDED = {
         "_get_tracing_state", "_has_storage", "_is_any_autocast_enabled", "_is_fwd_grad_enabled",
         "_is_torch_function_mode_enabled", "_is_tracing", "_len_torch_dispatch_stack", "_set_tracing_state",
         "_set_throw_on_mutable_data_ptr", "_get_function_stack_at", "_storage_Use_Count", "_VariableFunctions", "_nn",
-        "_linalg", "_special", "_fft", "TensorBase._use_count", "TensorBase._base",
+        "_linalg", "_special", "_fft", "TensorBase", "TensorBase._use_count", "TensorBase._base",
     ),
     "torch._C._autograd": (
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",

@@ -34,7 +34,7 @@ def cache_sample(t: Inputs, batch: int, heads: int, seq: int, total: int, dim: i
     return dict(keys=keys[:, :, :total], values=values[:, :, :total])
 
 
-def _sample(t: Inputs, seq: int, total: int, sizes: tuple[int, ...] = (2, 4, 2, 16), **others: Any) -> Arguments:
+def heads_sample(t: Inputs, seq: int, total: int, sizes: tuple[int, ...] = (2, 4, 2, 16), **others: Any) -> Arguments:
     batch, heads, key_heads, dim = sizes
     new = {
         name: t(batch, seq, count, dim).transpose(1, 2)
@@ -50,31 +50,33 @@ def _sample(t: Inputs, seq: int, total: int, sizes: tuple[int, ...] = (2, 4, 2, 
 
 
 def _merged(t: Inputs) -> Arguments:
-    return _sample(t, 3, 9, (2, 4, 4, 16)) | dict(zip("qkv", t(2, 3, 4, 48).transpose(1, 2).chunk(3, -1), strict=True))
+    return heads_sample(t, 3, 9, (2, 4, 4, 16)) | dict(
+        zip("qkv", t(2, 3, 4, 48).transpose(1, 2).chunk(3, -1), strict=True)
+    )
 
 
 _PADDING = (False, (0, ..., slice(3)))
 _SAMPLES: Samples = {
-    "Gemma 3 decode": lambda t: _sample(t, 1, 300, (1, 4, 1, 256), q_norm=t(256), k_norm=t(256), offset=1.0),
-    "prefill": lambda t: _sample(t, 70, 70, (1, 6, 2, 32)),
-    "a batch decoding": lambda t: _sample(t, 1, 9, (5, 4, 2, 16), **tables(t, 5, 1, 8)),
-    "a prompt after a cache": lambda t: _sample(t, 5, 22, scale=0.4),
-    "GPT-2, with no rotation": lambda t: _sample(t, 3, 9, cos=None, sin=None),
+    "Gemma 3 decode": lambda t: heads_sample(t, 1, 300, (1, 4, 1, 256), q_norm=t(256), k_norm=t(256), offset=1.0),
+    "prefill": lambda t: heads_sample(t, 70, 70, (1, 6, 2, 32)),
+    "a batch decoding": lambda t: heads_sample(t, 1, 9, (5, 4, 2, 16), **tables(t, 5, 1, 8)),
+    "a prompt after a cache": lambda t: heads_sample(t, 5, 22, scale=0.4),
+    "GPT-2, with no rotation": lambda t: heads_sample(t, 3, 9, cos=None, sin=None),
     "GPT-NeoX's merged heads": lambda t: _merged(t) | tables(t, 1, 3, 3, dtype=t.other),
-    "interleaved pairs": lambda t: _sample(t, 3, 9, interleaved=True, **tables(t, 1, 3, 5)),
-    "one head norm": lambda t: _sample(t, 3, 9, k_norm=t(32, mean=1)[::2], eps=0.1),
-    "a soft cap": lambda t: _sample(t, 3, 9, softcap=1.5),
-    "a mask alone": lambda t: _sample(
+    "interleaved pairs": lambda t: heads_sample(t, 3, 9, interleaved=True, **tables(t, 1, 3, 5)),
+    "one head norm": lambda t: heads_sample(t, 3, 9, k_norm=t(32, mean=1)[::2], eps=0.1),
+    "a soft cap": lambda t: heads_sample(t, 3, 9, softcap=1.5),
+    "a mask alone": lambda t: heads_sample(
         t, 7, 7, causal=False, mask=having(torch.ones(2, 1, 1, 7, dtype=torch.bool, device="cpu"), *_PADDING)
     ),
-    "additive mask": lambda t: _sample(t, 3, 9, mask=t(2, 4, 3, 9)),
-    "strided features": lambda t: _sample(t, 3, 9, q=t(2, 4, 16, 3).mT, v=t(2, 2, 3, 32)[..., ::2]),
-    "a transposed cache": lambda t: _sample(t, 3, 9, keys=t(2, 2, 16, 9).mT, values=t(9, 2, 2, 16).movedim(0, 2)),
-    "odd sizes": lambda t: _sample(t, 3, 4, (1, 3, 3, 7)),
-    "zero tokens": lambda t: _sample(t, 0, 4),
-    "zero samples": lambda t: _sample(t, 2, 4, (0, 4, 2, 16)),
-    "NaN": lambda t: _sample(t, 1, 4, k=having(t(2, 2, 1, 16), nan, (1, 0, 0, 15))),
-    **sized("tokens", lambda t, n: _sample(t, n, n + 2, (1, 2, 1, 16)), (1, 2, 7, 17, 33)),
+    "additive mask": lambda t: heads_sample(t, 3, 9, mask=t(2, 4, 3, 9)),
+    "strided features": lambda t: heads_sample(t, 3, 9, q=t(2, 4, 16, 3).mT, v=t(2, 2, 3, 32)[..., ::2]),
+    "a transposed cache": lambda t: heads_sample(t, 3, 9, keys=t(2, 2, 16, 9).mT, values=t(9, 2, 2, 16).movedim(0, 2)),
+    "odd sizes": lambda t: heads_sample(t, 3, 4, (1, 3, 3, 7)),
+    "zero tokens": lambda t: heads_sample(t, 0, 4),
+    "zero samples": lambda t: heads_sample(t, 2, 4, (0, 4, 2, 16)),
+    "NaN": lambda t: heads_sample(t, 1, 4, k=having(t(2, 2, 1, 16), nan, (1, 0, 0, 15))),
+    **sized("tokens", lambda t, n: heads_sample(t, n, n + 2, (1, 2, 1, 16)), (1, 2, 7, 17, 33)),
 }
 
 

@@ -1,13 +1,14 @@
 """Which weights are frozen, and which kernels that would let run."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._calling.queries import explain
+from .._errors import ArgumentError
 from .._layers.packed import PackedWeight, codes_of, is_frozen
 from .._layers.replacement import RECORD, Record, Replacement, replacements_on
 from .._specs import QuantizedSpec, TensorSpec, spec_of
@@ -50,7 +51,8 @@ def gains(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         for linear in () if is_frozen(group.weight) else group.linears:
             question = linear.registry, _specs(linear)
             if question not in answers:
-                with linear.registry or nullcontext():
+                answers[question] = None
+                with linear.registry or nullcontext(), suppress(ArgumentError):  # its bias may not fit its weight
                     answers[question] = _gain(*question[1])
             if answer := answers[question]:
                 yield linear.module, answer

@@ -22,7 +22,7 @@ typedef struct {
 } Table;
 
 enum { TYPE, CELL, CODE, DEFAULTS, MRO, DICT, OTHER };
-static const char *const field_names[] = {"__class__", "cell_contents", "__code__", "__defaults__", "__mro__", "__dict__"};
+static const char *field_names[] = {"__class__", "cell_contents", "__code__", "__defaults__", "__mro__", "__dict__"};
 
 typedef struct {
   PyObject *owner, *value;
@@ -86,7 +86,8 @@ static PyObject *check(Checker *self, PyObject *args, PyObject *kwargs) {
 }
 
 static int kind_of(PyObject *owner, PyObject *name) {
-  const int suits[] = {1, PyCell_Check(owner), PyFunction_Check(owner), PyFunction_Check(owner), PyType_Check(owner), 1};
+  const int is_function = PyFunction_Check(owner);
+  const int suits[] = {1, PyCell_Check(owner), is_function, is_function, PyType_Check(owner), 1};
   for (int kind = 0; kind < OTHER; ++kind)
     if (suits[kind] && PyUnicode_CompareWithASCIIString(name, field_names[kind]) == 0) return kind;
   return OTHER;
@@ -105,7 +106,8 @@ static PyObject *new_checker(PyTypeObject *type, PyObject *args, PyObject *kwarg
   int parsed = (self->tables && self->places) || PyErr_NoMemory();
   for (Py_ssize_t i = 0; parsed && i < self->table_count; ++i) {
     Table *table = self->tables + i;
-    parsed = PyArg_ParseTuple(PyTuple_GET_ITEM(tables, i), "O!O!", &PyDict_Type, &table->dict, &PyTuple_Type, &table->entries);
+    parsed = PyArg_ParseTuple(PyTuple_GET_ITEM(tables, i), "O!O!", &PyDict_Type, &table->dict, &PyTuple_Type,
+                              &table->entries);
     if (parsed && !PyTuple_GET_SIZE(table->entries)) parsed = PyErr_BadArgument();
   }
   for (Py_ssize_t i = 0; parsed && i < self->field_count; ++i) {

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._calling.dispatch import dispatch
 from .._errors import ArgumentError
@@ -15,16 +15,10 @@ from .sizes import Size, identical, text
 from .views import is_whole, layout_of
 
 REFUSED: Any = object()
+CLASS = object()  # in a dict that stands for an object that the code made and kept, the key of its class
 # What reading another object, or torch given a bad input, may raise. Others are a hook's or a signal handler's.
 MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, ArgumentError)
 _FILE = "<kernel_core program>"
-
-
-class Made(NamedTuple):
-    """An object that the code made and kept."""
-
-    kind: type
-    attributes: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -58,11 +52,13 @@ class _Writer:
             return str(value.text)
         if kind in (tuple, list):
             return ("({})" if kind is tuple else "[{}]").format("".join(f"{self.spell(each)}, " for each in value))
+        if kind is dict and CLASS in value:
+            return self.call(_made, value[CLASS], {key: each for key, each in value.items() if key is not CLASS})
         if kind is dict:
             return "{" + ", ".join(f"{self.spell(key)}: {self.spell(each)}" for key, each in value.items()) + "}"
         if kind is slice:
             return self.call(slice, value.start, value.stop, value.step)
-        return self.call(_made, value.kind, value.attributes) if kind is Made else self.reads.constant(value).text
+        return self.reads.constant(value).text
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> str:
         parts = [*map(self.spell, args), *(f"{name}={self.spell(each)}" for name, each in kwargs.items())]

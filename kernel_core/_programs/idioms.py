@@ -225,6 +225,16 @@ def _capped(
     return _weighted(torch.tanh(q @ k.transpose(2, 3) * scale / softcap) * softcap, mask, v, widened)
 
 
+def _with_bias(graph: Graph, bias: Node, mask: Node, **others: Any) -> Node | None:
+    is_additive = bias.dtype.is_floating_point and mask.dtype.is_floating_point
+    return _eager(graph, calls.call(graph, FUNCTIONS.add, (bias, mask), {}), **others) if is_additive else None
+
+
+@means(_with_bias)
+def _biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor, scale: float, widened: bool) -> Tensor:
+    return _weighted(q @ k.transpose(2, 3) * scale + bias, mask, v, widened)
+
+
 @means(_eager)
 def _scaled(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, widened: bool) -> Tensor:
     return _weighted(q @ k.transpose(2, 3) * scale, mask, v, widened)

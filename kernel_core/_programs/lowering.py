@@ -119,9 +119,9 @@ def _attention(graph: Graph, node: Node) -> Node | None:
 def _appended(graph: Graph, node: Node) -> Node | None:
     """A tensor that is joined to the one whose place it takes, or that starts such a series."""
     (*old, new), dim = node.args[0], node.args[1] + node.ndim
-    stored = [each[1:] for each in graph.outputs[1] if each[0] is setitem and type(each[3]) is Node]
-    places = [(table, key) for table, key, value in stored if layout_of(value).base is node]
-    if not places or node.requires_grad or len(old) > 1 or any(each.dtype != node.dtype for each in node.args[0]):
+    stored = [each for each in graph.outputs[1] if any(layout_of(value).base is node for value in nodes_in(each))]
+    places = [each[1:3] for each in stored if each[0] is setitem]
+    if not stored or node.requires_grad or len(old) > 1 or any(each.dtype != node.dtype for each in node.args[0]):
         return None
     if old and (old[0].kind != "input" or old[0].place not in places or graph.written or old[0].device != new.device):
         return None

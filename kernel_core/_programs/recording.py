@@ -15,7 +15,7 @@ from .._ops.op import Op
 from .._selection import scope
 from .._torch import any_autocast
 from .containers import CONTAINERS
-from .emitting import Code, Made, emit
+from .emitting import CLASS, Code, emit
 from .graph import Refusal
 from .lowering import fuse, lower
 from .matching import Matcher
@@ -55,7 +55,7 @@ def _escaped(recorder: Recorder, value: Any, seen: set[int]) -> Any:
     table = handle_of(handle.known.get("own"))
     if table is None:
         recorder.refuse("keeps the attributes of an object that it made")
-    return Made(handle.kind, _escaped(recorder, table.stored, seen))
+    return {CLASS: handle.kind, **_escaped(recorder, table.stored, seen)}
 
 
 def _outputs(recorder: Recorder, result: Any) -> tuple[Any, list[Any]]:

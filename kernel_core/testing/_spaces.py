@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from .._composites.blocks import layer_sample, mlp_sample
+from .._composites.cached_attention import heads_sample
+from .._composites.pieces import projection
 from .._ops.arguments import Arguments
 from .._ops.builtin.rope import tables
 from .._ops.samples import Inputs, having
@@ -117,6 +119,49 @@ def _mlp_block(t: Inputs, size: tuple[int, int, int], weights: str, **options: A
     return _in_format(mlp_sample(t, *size, **options), weights)
 
 
+def _cached_attention(t: Inputs, size: tuple[int, int], batch: int, angles: str | None, **options: Any) -> Arguments:
+    given = heads_sample(t, *size, (batch, 4, 1 if size[1] > 1000 else 2, 16), **options)
+    given |= tables(t, batch, size[0], 8 if angles == "all" else 3) if angles else dict(cos=None, sin=None)
+    norms = {name: _vector(t, options[name], 16) for name in ("q_norm", "k_norm")}
+    return dict(given, mask=_mask(t, options["mask"], batch, 4, *size), **norms)
+
+
+def _layers(t: Inputs, size: tuple[int, int, int], prefixes: list[str], bias: str | None) -> Arguments:
+    rows, inputs, outputs = size
+    weights = {f"{each}weight": projection(t, outputs, inputs) for each in prefixes}
+    return dict(x=t(rows, inputs, mean=0.5), **weights) | {
+        f"{each}bias": _vector(t, bias, outputs) for each in prefixes
+    }
+
+
+def _normed(t: Inputs, given: Arguments, norm: str | None, gain: str | None, eps: float, weights: str) -> Arguments:
+    width, is_layer = given["x"].shape[-1], norm == "layer"
+    vectors = dict(
+        norm_weight=_vector(t, norm and gain, width), norm_bias=_vector(t, gain if is_layer else None, width)
+    )
+    options = dict(norm="rms" if norm == "offset" else norm, offset=float(norm == "offset"), eps=eps)
+    return _in_format(given | vectors | options, weights)
+
+
+def _norm_linear(t: Inputs, size: Any, bias: str | None, activation: str | None, gated: bool, **rest: Any) -> Arguments:
+    given = _layers(t, size, ["", "gate_"] if gated and activation else [""], bias)
+    return _normed(t, dict(given, activation=activation), **rest)
+
+
+def _norm_qkv(t: Inputs, size: Any, bias: str | None, **rest: Any) -> Arguments:
+    return _normed(t, _layers(t, size, ["q_", "k_", "v_"], bias), **rest)
+
+
+def _linear_add(t: Inputs, size: Any, bias: str | None, weights: str) -> Arguments:
+    return _in_format(dict(_layers(t, size, [""], bias), residual=t(size[0], size[2])), weights)
+
+
+def _low_rank_add(t: Inputs, size: Any, rank: int, scale: float) -> Arguments:
+    rows, inputs, outputs = size
+    weights = dict(down_weight=projection(t, rank, inputs), up_weight=projection(t, outputs, rank))
+    return dict(x=t(rows, inputs), **weights, residual=t(rows, outputs), scale=scale)
+
+
 _FORMATS = {"dense": None, "int8 rounded": 8, "int4": 4}
 
 
@@ -138,6 +183,9 @@ _products = partial(
 )
 _RMS = dict(weight=_VECTOR, eps=(1e-6, 0.5), offset=(0.0, 1.0))
 _BIAS = (None, "plain", "other dtype")
+_NORMED = dict(
+    norm=("rms", "offset", "layer", None), gain=_VECTOR, eps=(1e-6, 0.5), bias=_BIAS, weights=tuple(_FORMATS)
+)
 _ZERO, _SCALE = (None, "each", "one"), ("each", None, "one")
 
 SPACES = {
@@ -190,6 +238,18 @@ SPACES = {
         {"one token, long cache": (1, 4700)},
         {"a long prompt": (270, 270)},
     ),
+    "cached_attention": Space(
+        _cached_attention,
+        dict(mask=_MASKS, causal=_FLAG, softcap=(None, 3.0), scale=(None, 0.3), batch=(1, 2), interleaved=_FLAG)
+        | dict(angles=("all", "part", None), q_norm=(None, "plain"), k_norm=(None, "other dtype"), offset=(0.0, 1.0)),
+        {"one token": (1, 20), "a few tokens": (4, 20), "many tokens": (35, 40)},
+        {"one token, long cache": (1, 4700)},
+        {"a long prompt": (270, 270)},
+    ),
+    "norm_linear": _products(_norm_linear, dict(_NORMED, activation=(None, *_ACTIVATIONS), gated=_FLAG)),
+    "norm_qkv": _products(_norm_qkv, _NORMED),
+    "linear_add": _products(_linear_add, dict(bias=_BIAS, weights=tuple(_FORMATS))),
+    "low_rank_add": _products(_low_rank_add, dict(rank=(16, 3), scale=(1.0, -0.4))),
     "mlp_block": Space(
         _mlp_block,
         dict(weights=tuple(_FORMATS), activation=_ACTIVATIONS, eps=(1e-6, 0.5)),

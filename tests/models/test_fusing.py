@@ -2,7 +2,6 @@
 
 import contextvars
 import copy
-from functools import partial
 
 import pytest
 from torch import Tensor, nn
@@ -69,7 +68,7 @@ def fused(add_backend):
     """A backend that takes every composite of ours, so that a trace is the same whatever the CPU."""
 
     def kernel(op):
-        return kc.Kernel(op, partial(contextvars.Context().run, kc.get_kernel(op, "cpu_ref")))
+        return kc.Kernel(op, lambda **arguments: contextvars.Context().run(kc.get_kernel(op, "cpu_ref"), **arguments))
 
     names = (
         "attention_block",

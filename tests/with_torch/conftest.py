@@ -51,7 +51,7 @@ def _small_call(op, dtype):
         ),
         "norm_linear": dict(x=t(8, 3).T, weight=t(5, 8), norm="layer", norm_weight=t(8), activation="gelu"),
         "norm_qkv": dict(
-            x=t(8, 3).T, q_weight=t(5, 8), k_weight=kc.quantize(t(4, 8)), v_weight=t(4, 8), norm_weight=t(8)
+            x=t(8, 3).T, q_weight=t(4, 8), k_weight=kc.quantize(t(4, 8)), v_weight=t(4, 8), norm_weight=t(8)
         ),
         "linear_add": dict(x=t(8, 3).T, weight=t(5, 8), residual=t(3, 5)),
         "low_rank_add": dict(x=t(8, 3).T, down_weight=t(2, 8), up_weight=t(5, 2), residual=t(3, 5), scale=0.5),
@@ -77,9 +77,11 @@ def small_call(op):
         def fn(*tensors):
             given = {**arguments, **dict(zip(names, tensors, strict=False))}
             # A cache is written to, so each call gets its own, made from x to be of the same kind under a transform.
-            given |= {name: given[name].to(given["x"].dtype) + 0 * given["x"].sum() for name in caches}
+            given |= {name: given[name].to(given[names[0]].dtype) + 0 * given[names[0]].sum() for name in caches}
+            if op in ("cached_attention", "linear_add", "low_rank_add"):  # these must have the first one's dtype
+                given |= {name: given[name].to(given[names[0]].dtype) for name in given.keys() & {"k", "v", "residual"}}
             result = call(**given)
-            return result[0] + result[1] if isinstance(result, tuple) else result
+            return sum(result[1:], result[0]) if isinstance(result, tuple) else result
 
         return fn, tuple(arguments[name].requires_grad_(requires_grad) for name in names), arguments
 

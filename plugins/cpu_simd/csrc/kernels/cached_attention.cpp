@@ -30,7 +30,8 @@ struct Tokens {
       RowReader<float> new_q(q, begin * heads, scratch), new_k(k, begin * key_heads, scratch);
       RowReader<float> new_v(v, begin * key_heads, scratch);
       // Without pairs there are no tables, and the readers get a view that they can walk.
-      RowReader<float> cosines(pairs ? cos : k, pairs ? begin : 0, scratch), sines(pairs ? sin : k, pairs ? begin : 0, scratch);
+      RowReader<float> cosines(pairs ? cos : k, pairs ? begin : 0, scratch);
+      RowReader<float> sines(pairs ? sin : k, pairs ? begin : 0, scratch);
       float *normed = take<float>(scratch, dim), *key = take<float>(scratch, dim);
       for (int64_t token = begin; token < end; ++token) {
         const float *c = pairs ? cosines.next() : nullptr, *s = pairs ? sines.next() : nullptr;
@@ -40,7 +41,8 @@ struct Tokens {
           convert(head + 2 * pairs, target + 2 * pairs, dim - 2 * pairs);
         };
         const int64_t sample = token / seq, place = keys.shape[2] - seq + token % seq;
-        for (int64_t head = 0; head < heads; ++head) turn(new_q.next(), q_gains, queries + (token * heads + head) * dim);
+        for (int64_t head = 0; head < heads; ++head)
+          turn(new_q.next(), q_gains, queries + (token * heads + head) * dim);
         for (int64_t head = 0; head < key_heads; ++head) {
           turn(new_k.next(), k_gains, key);
           write_head(key, keys, sample, head, place);
@@ -59,11 +61,14 @@ void cached_attention(Call& call) {
   const int64_t batch = q.shape[0], heads = q.shape[1], seq = q.shape[2], dim = q.shape[3];
   const int64_t key_heads = keys.shape[1], total = keys.shape[2];
   const int64_t new_shape[] = {batch, key_heads, seq, dim}, cache_shape[] = {batch, key_heads, total, dim};
-  for (const View* each : {&k, &v}) call.require_shape(*each, 4, new_shape);
-  for (const View* each : {&keys, &values}) call.require_shape(*each, 4, cache_shape);
+  call.require_shape(k, 4, new_shape);
+  call.require_shape(v, 4, new_shape);
+  call.require_shape(keys, 4, cache_shape);
+  call.require_shape(values, 4, cache_shape);
   int64_t row;
-  if (total < seq || !key_heads || !dim || heads < key_heads || heads % key_heads || __builtin_mul_overflow(heads, dim, &row))
-    call.fail("keys must be [batch, key heads, total, dim], with a divisor of the heads of q and a place for each token");
+  if (total < seq || !key_heads || !dim || heads < key_heads || heads % key_heads ||
+      __builtin_mul_overflow(heads, dim, &row))
+    call.fail("keys must be [batch, key heads, total, dim], with a divisor of q's heads and a place for each token");
 
   View cos = call.optional_tensor("cos", kFloats), sin = call.optional_tensor("sin", kFloats);
   if (!cos.name != !sin.name) call.fail("cos and sin must both be tensors, or both None");

@@ -49,10 +49,7 @@ void norm_linear(Call& call) {
     parallel_pieces(count, outputs, work, [&](Range these, Range range, Arena& scratch) {
       if (is_activated)
         return activated_strips(layer, is_gated ? gate : layer, activation, input, done, these, range, scratch);
-      multiply_blocks(layer.weight, input, these, range, scratch, [&](int64_t row, int64_t first, int64_t n, float* sums) {
-        layer.add_bias(first, n, sums);
-        layer.with_row(done + row, [&](auto* target) { convert(sums, target + first, n); });
-      });
+      layer.write(input, done, these, range, scratch);
     });
   }
 }

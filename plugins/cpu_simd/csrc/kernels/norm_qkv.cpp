@@ -8,7 +8,8 @@ namespace matmul {
 // One pass over the three weights, so that the threads meet once. Each starts at a panel of their joint outputs.
 void norm_qkv(Call& call) {
   const View x = call.tensor("x", kFloats);
-  Projection parts[] = {{call, x, "q_weight", "q_bias"}, {call, x, "k_weight", "k_bias"}, {call, x, "v_weight", "v_bias"}};
+  Projection parts[] = {{call, x, "q_weight", "q_bias"}, {call, x, "k_weight", "k_bias"},
+                        {call, x, "v_weight", "v_bias"}};
   const Source source(call, x);
   const bool may_round = call.flag("quantize_input");
   int64_t rows = 0, starts[4] = {};
@@ -30,10 +31,7 @@ void norm_qkv(Call& call) {
         const Projection& part = parts[i];
         const Range own = {outputs.begin > starts[i] ? outputs.begin - starts[i] : 0,
                            smaller(outputs.end - starts[i], part.weight.outputs)};
-        multiply_blocks(part.weight, input, these, own, scratch, [&](int64_t row, int64_t first, int64_t n, float* sums) {
-          part.add_bias(first, n, sums);
-          part.with_row(done + row, [&](auto* target) { convert(sums, target + first, n); });
-        });
+        part.write(input, done, these, own, scratch);
       }
     });
   }

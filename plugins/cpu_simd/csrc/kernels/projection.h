@@ -22,7 +22,8 @@ struct Projection {
   View out = {};
 
   Projection(Call& call, const View& x, const char* weight_name, const char* bias_name)
-      : weight(read_weight(call, weight_name)), bias(bias_name ? read_floats(call, bias_name, weight.outputs) : nullptr) {
+      : weight(read_weight(call, weight_name)),
+        bias(bias_name ? read_floats(call, bias_name, weight.outputs) : nullptr) {
     call.require_rank(x, 1);
     require_weight_shape(call, weight, weight.outputs, width(x));
   }
@@ -47,6 +48,14 @@ struct Projection {
     if (!bias) return;
     for_each_vector(count, [=, *this](int64_t i, auto lanes) KC_INLINE {
       store(sums + i, load(sums + i, lanes) + load(bias + first + i, lanes), lanes);
+    });
+  }
+
+  // Writes a piece of the output, whose row `done` is the input's first.
+  void write(const Input& input, int64_t done, Range rows, Range outputs, Arena& scratch) const {
+    multiply_blocks(weight, input, rows, outputs, scratch, [&](int64_t row, int64_t first, int64_t count, float* sums) {
+      add_bias(first, count, sums);
+      with_row(done + row, [&](auto* target) { convert(sums, target + first, count); });
     });
   }
 
