@@ -62,6 +62,7 @@ class Quantizer(HfQuantizer):
         settings = self.quantization_config
         self._model = model
         self._errors: list[Exception] = []
+        self._shapes = {key: each.shape for key, each in model.named_parameters()}
         self._kept_wide = model._get_dtype_plan(cast(torch.dtype, model.config.dtype))
         paths = dict(model.named_modules(remove_duplicate=False))
         if self.pre_quantized:  # a base model loads a checkpoint that was saved with a head, and the other way round
@@ -79,7 +80,7 @@ class Quantizer(HfQuantizer):
             chosen, _ = quantizing.targets(model, settings.bits, self._found, skipped)
             self._early = {each.key: each for each in chosen if each.key not in late and not each.vocabulary}
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
         if not self.pre_quantized:
             return weight_conversions
         if self.quantization_config.version > 1:
@@ -128,7 +129,13 @@ class Quantizer(HfQuantizer):
         settings: Any = self.quantization_config
         if self._errors:
             raise self._errors[0]
-        self._found, self._early = {}, {}
+        for key, each in model.named_parameters():  # not every Transformers compares them where there is a quantizer
+            if each.shape != (expected := self._shapes.get(key, each.shape)):
+                raise ArgumentError(
+                    f"from_pretrained: size mismatch for {key}: the checkpoint has {list(each.shape)}, "
+                    f"expected {list(expected)}"
+                )
+        self._found, self._early, self._shapes = {}, {}, {}
         # Some layers take another path on this mark, for weights that cannot be read. Ours can.
         for module in filter(is_pretrained, model.modules()):
             vars(module.config).pop("_is_quantized", None)

@@ -10,7 +10,7 @@ from torch import nn
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_OLDEST = (5, 27)
+_OLDEST = (5, 17)
 
 
 def is_pretrained(module: nn.Module) -> "TypeGuard[PreTrainedModel]":

@@ -117,12 +117,12 @@ def test_models_are_kernelized_in_a_pool_while_another_thread_samples(build, ids
     assert "layer" in {each.kind for each in kc.report(models[0]).replaced}
 
 
-@pytest.mark.parametrize("version", ["4.57.1", "5.17.0", "6.0.0.dev0"])
+@pytest.mark.parametrize("version", ["4.57.1", "5.16.1", "6.0.0.dev0"])
 def test_a_transformers_that_we_do_not_support_is_named_with_the_one_we_need(version, build, ids, monkeypatch):
     model = build()
     expected = model(ids).logits
     monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
-    both = f"from 5.27 on, and this is {version}"
+    both = f"from 5.17 on, and this is {version}"
     torch.testing.assert_close(kc.kernelize(model)(ids).logits, expected, rtol=1e-4, atol=1e-4)
     with pytest.raises(kc.ArgumentError, match=both):
         kc.kernelize(model, quantize="int8")

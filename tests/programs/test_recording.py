@@ -90,7 +90,7 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("checker", {watch.Checker, watch.python_checker}, ids=lambda each: each.__name__)
+@pytest.mark.parametrize("checker", [watch.Checker, watch.python_checker], ids=["as built", "in Python"])
 @pytest.mark.parametrize("name", READS)
 def test_a_change_to_what_the_code_read_is_noticed(name, checker, twins, monkeypatch):
     def run():
