@@ -47,6 +47,7 @@ bench: $(VENV)/.dev
 
 bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.decoders
 	$(BIN)/python -m benchmarks.quantizing
 	$(BIN)/python -m benchmarks.training
 

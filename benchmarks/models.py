@@ -66,7 +66,7 @@ def large_model() -> Any:
 
 
 def through_generate(model: Any) -> Timed:
-    """One call stops at the first token, and another goes on from its cache: a streamer would slow `generate` down."""
+    """One call stops at the first token, and another goes on from its cache."""
 
     def timed(tokens: torch.Tensor, count: int) -> tuple[float, float]:
         options = dict(cache=DynamicCache(config=model.config), do_sample=False)

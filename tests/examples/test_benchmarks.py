@@ -124,6 +124,12 @@ def test_a_wrong_kernel_or_peer_is_not_timed(bench):
         measure(replace(case, routes={"peer": bench("routes").Route(wrong)}), rounds=1, with_compile=False)
 
 
+def test_decoders_of_other_families_have_llamas_size(root):
+    results = run(root, "benchmarks.decoders", "--model", "gpt_neox", "--layers", "1", "--rounds", "1")["results"]
+    assert [each["model"] for each in results] == ["llama", "gpt_neox"]
+    assert results[1]["megabytes"] == pytest.approx(results[0]["megabytes"], rel=0.01)
+
+
 def test_a_generated_plugins_check_is_timed(root):
     (result,) = run(root, "benchmarks.conformance", "generated")["results"]
     assert (result["ops"], result["kernels"]) == (3, 3)
