@@ -120,7 +120,7 @@ def call(graph: Graph, fn: Any, args: Args, kwargs: Kwargs, name: str | None = N
         return _written(graph, name, fn, args, kwargs)
     if first and name == "dropout":
         idle = len(args) == 3 and not (args[1] and args[2])
-        return first if idle else graph.add("kept", name, fn, args, kwargs, first.shape, first.dtype)
+        return first if idle else _drawn(graph, graph.add("kept", name, fn, args, kwargs, first.shape, first.dtype))
     if first and name == "detach":
         return _detached(graph, fn, first)
     operands, normal = nodes_in((args, kwargs)), normalised(name, fn, args, kwargs)
@@ -131,6 +131,15 @@ def call(graph: Graph, fn: Any, args: Args, kwargs: Kwargs, name: str | None = N
     if normal and name in _RULES and (node := _RULES[name](graph, name, *normal)):
         return node
     return _unknown(graph, name, fn, args, kwargs)
+
+
+def _drawn(graph: Graph, node: Node) -> Node:
+    """Notes whether it draws from a generator."""
+    overloads = getattr(torch.ops.aten, node.name, ())
+    if any(torch.Tag.nondeterministic_seeded in getattr(overloads, each).tags for each in overloads):
+        graph.effects.add(node)
+        graph.has_drawn = True
+    return node
 
 
 def broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
@@ -305,7 +314,8 @@ def _attended(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> N
         return None
     heads = q.shape[1] if kwargs["enable_gqa"] else _broadcast(q.shape[1], k.shape[1])
     shape = (*broadcast(q.shape[:1], k.shape[:1]), heads, q.shape[2], v.shape[3])
-    return graph.add("kept" if dropout else "pure", name, fn, args, kwargs, shape, _dtype(fn, (q, k, v), {}))
+    node = graph.add("kept" if dropout else "pure", name, fn, args, kwargs, shape, _dtype(fn, (q, k, v), {}))
+    return _drawn(graph, node) if dropout else node
 
 
 _RULES: dict[str, Callable[..., Node | None]] = {
@@ -350,6 +360,8 @@ def _unknown(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     if not all(type(each) is torch.Tensor and each.is_meta and each.layout == torch.strided for each in results):
         raise Refusal(f"calls {name}, which gives no dense tensor")
     if placed:
+        if device is None and graph.fact(_default_device, None) != _default_device(None):
+            raise Refusal("changes the default device")
         device = _device(graph.fact(_default_device, None) if device is None else device)
         kwargs = kwargs | {"device": device}
     sizes = [size for each in leaves((args, kwargs)) for size in (each.shape if type(each) is Node else [each])]
@@ -359,7 +371,7 @@ def _unknown(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     single = isinstance(result, torch.Tensor)
     kind: Any = "pure" if name in _MAKERS else "kept"
     shape, dtype = (shape_of(result), result.dtype) if single else ((), None)
-    node = graph.add(kind, name, fn, args, kwargs, shape, dtype, device)
+    node = _drawn(graph, graph.add(kind, name, fn, args, kwargs, shape, dtype, device))
     for each in (node, *operands):
         each.is_shared = True
     items = [node] if single else [graph.item(node, n, shape_of(each), each.dtype) for n, each in enumerate(results)]

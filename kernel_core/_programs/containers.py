@@ -1,17 +1,17 @@
-"""Dicts, lists and sets that recorded code did not make itself."""
+"""Dicts, lists, sets and named tuples that recorded code did not make itself."""
 
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .graph import Graph
-from .proxies import Handle
+from .proxies import Handle, handle_of
 from .reads import Reads, Ref, Tier
 from .sizes import Size, hint, names_in, text
-from .watch import ABSENT
+from .watch import ABSENT, contents
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-CONTAINERS = (dict, list, set)
+CONTAINERS = (dict, list, set, tuple, frozenset)
 # Methods that change nothing, and so can run on a copy.
 _READING = frozenset(
     """__add__ __and__ __contains__ __eq__ __getitem__ __iter__ __mul__ __ne__ __or__ __rand__ __reversed__ __ror__
@@ -62,12 +62,36 @@ def _contents(reader: Reader, handle: Handle) -> Any:
     if handle.stored or handle.ref is None:
         reader.refuse("looks through a container that it has changed")
     assert handle.ref is not None
+    if issubclass(handle.kind, (tuple, frozenset)):  # which need no watching
+        items, (name, tier) = contents(handle.value), handle.ref
+        return reader.wrap(items, reader.reads.let(f"contents({name})", tier) if tier else reader.reads.constant(items))
     return reader.read("contents", handle.value, handle.ref)
 
 
 def _pairs(reader: Reader, table: Handle) -> "Iterator[tuple[Any, Any]]":
     parts = _contents(reader, table)
     return zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True)
+
+
+def _copy(reader: Reader, value: Any) -> Any:
+    """A container as the builtin that it derives from. Anything else is itself."""
+    handle = handle_of(value)
+    if handle is None or not issubclass(handle.kind, CONTAINERS):
+        return value
+    kind = next(each for each in CONTAINERS if issubclass(handle.kind, each))
+    return kind(_pairs(reader, handle) if kind is dict else _contents(reader, handle))
+
+
+def _on_a_copy(reader: Reader, handle: Handle, method: Any, args: tuple[Any, ...]) -> Any:
+    name, kind = method.__name__, handle.kind.__name__
+    if name not in _READING:
+        reader.refuse(f"changes a {kind}, with {name}")
+    if method.__objclass__ not in CONTAINERS:
+        reader.refuse(f"calls {kind}.{name}")
+    if name == "__iter__":  # the copy of a set may have another order
+        return iter(_contents(reader, handle))
+    takes_an_item = name in ("__contains__", "count", "index")
+    return method(_copy(reader, handle.proxy), *(each if takes_an_item else _copy(reader, each) for each in args))
 
 
 class _Keys:
@@ -91,7 +115,8 @@ class _Keys:
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
-def _of_dict(reader: Reader, table: Handle, name: str, args: tuple[Any, ...]) -> Any:
+def _of_dict(reader: Reader, table: Handle, method: Any, args: tuple[Any, ...]) -> Any:
+    name = method.__name__
     if name in ("__getitem__", "get", "__contains__"):
         value = entry(reader, table, args[0])
         if name == "__contains__":
@@ -109,31 +134,30 @@ def _of_dict(reader: Reader, table: Handle, name: str, args: tuple[Any, ...]) ->
         return _Keys(reader, table) if name == "keys" else iter(_Keys(reader, table))
     if name in ("values", "items"):
         return [pair if name == "items" else pair[1] for pair in _pairs(reader, table)]
-    return getattr(dict(_pairs(reader, table)), name)(*args) if name in _READING else ABSENT
+    return _on_a_copy(reader, table, method, args)
 
 
-def _of_list(reader: Reader, items: Handle, name: str, args: tuple[Any, ...]) -> Any:
+def _item(reader: Reader, items: Handle, index: Any) -> Any:
     assert items.ref is not None
-    if name == "append":
-        return reader.store(items, len(items.stored), args[0])
-    if name == "__getitem__" and type(index := args[0]) in (int, Size):
-        if items.stored:
-            length = reader.read("length", items.value, items.ref)
-            index = index + length + len(items.stored) if index < 0 else index
-            for place, each in items.stored.items():
-                if index == length + place:
-                    return each
-        if not -len(items.value) <= hint(index) < len(items.value):
-            reader.refuse("looks beyond the end of a list")
-        return reader.read("item", items.value, items.ref, _key(reader, index))
-    return getattr(list(_contents(reader, items)), name)(*args) if name in _READING else ABSENT
+    if items.stored or not -len(items.value) <= hint(index) < len(items.value):
+        length = reader.read("length", items.value, items.ref)
+        index = index + length + len(items.stored) if index < 0 else index
+        if not 0 <= index < length + len(items.stored):
+            raise IndexError("list index out of range")
+        for place, each in items.stored.items():
+            if index == length + place:
+                return each
+    return reader.read("item", items.value, items.ref, _key(reader, index))
 
 
-def call_method(reader: Reader, handle: Handle, name: str, args: tuple[Any, ...]) -> Any:
+def call_method(reader: Reader, handle: Handle, method: Any, args: tuple[Any, ...]) -> Any:
+    name, is_list = method.__name__, issubclass(handle.kind, list)
     if name == "__len__":
         return _length(reader, handle)
-    if issubclass(handle.kind, set):
-        result = getattr(set(_contents(reader, handle)), name)(*args) if name in _READING else ABSENT
-    else:
-        result = (_of_dict if issubclass(handle.kind, dict) else _of_list)(reader, handle, name, args)
-    return reader.refuse(f"changes a {handle.kind.__name__}, with {name}") if result is ABSENT else result
+    if issubclass(handle.kind, dict):
+        return _of_dict(reader, handle, method, args)
+    if is_list and name == "append":
+        return reader.store(handle, len(handle.stored), args[0])
+    if is_list and name == "__getitem__" and type(args[0]) in (int, Size):
+        return _item(reader, handle, args[0])
+    return _on_a_copy(reader, handle, method, args)

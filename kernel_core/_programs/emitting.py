@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from .._calling.dispatch import dispatch
@@ -19,13 +18,6 @@ CLASS = object()  # in a dict that stands for an object that the code made and k
 # What reading another object, or torch given a bad input, may raise. Others are a hook's or a signal handler's.
 MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, ArgumentError)
 _FILE = "<kernel_core program>"
-
-
-@dataclass(frozen=True)
-class Code:
-    # (watch, module) -> run, or None. run(args, kwargs) -> None if the call is another, REFUSED, or (result,).
-    bind: Callable[..., Any]
-    source: str
 
 
 def _made(kind: type, attributes: dict[str, Any]) -> Any:
@@ -123,7 +115,7 @@ class _Writer:
             return None
         # An op's result is contiguous by its contract, and this costs next to nothing if the kernel kept to that.
         source = self.spell(base) + ".contiguous()" * (base.kind != "input")
-        if whole and node.ndim == base.ndim and all(map(identical, node.shape, base.shape)):
+        if whole and base.kind != "input" and node.ndim == base.ndim and all(map(identical, node.shape, base.shape)):
             return source
         place = [self.spell(node.shape), self.spell(layout.strides)]
         if identical(layout.offset, 0):
@@ -164,11 +156,14 @@ class _Writer:
         return lines, "\n".join(ending)
 
 
-def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Code:
+def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Callable[..., Any]:
+    """`bind(watch, module)` gives `run` or None. `run(args, kwargs)` gives `(result,)`, REFUSED, or None if the call is
+    not of the recorded kind."""
     writer = _Writer(graph, reads)
     lines, ending = ([], "return REFUSED") if refused else writer.body()
     for guard, is_held in graph.sizes.guards.items():
-        if not (refused and is_held):  # a counter, say, would make each call another refusal
+        # A counter that the code keeps, say, would make each call another refusal.
+        if not (refused and is_held and guard in graph.sizes.incidental):
             reads.require(guard, Tier.HELD if is_held else Tier.GIVEN)
     for (test, node, args), answer in graph.facts.items():
         asked = writer.call(test, node and Ref(node.name, Tier.GIVEN), *args)
@@ -203,14 +198,14 @@ def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Co
     ]
     nodes = {first + index: node for index, (_, node) in enumerate(lines) if node}
     kernels = frozenset(line for line, node in nodes.items() if isinstance(node.fn, Op))
-    undoable = min((line for line, node in nodes.items() if node.epoch), default=len(source))
+    undoable = min((line for line, node in nodes.items() if node in graph.effects), default=len(source))
 
     def is_final(error: Exception) -> bool:
         """Otherwise the module's own code runs, to raise its own error. A kernel's is never hidden."""
         trace: Any = error.__traceback__
         is_bad_input = isinstance(error, ArgumentError) if trace.tb_lineno in kernels else trace.tb_next is None
-        return bool(trace.tb_lineno >= undoable or not is_bad_input)
+        return bool(trace.tb_lineno > undoable or not is_bad_input)
 
     names: dict[str, Any] = reads.names | dict(REFUSED=REFUSED, MISFITS=MISFITS, is_final=is_final)
     exec(compile("\n".join(source), _FILE, "exec"), names)
-    return Code(names["bind"], "\n".join(source))
+    return names["bind"]  # type: ignore[no-any-return]

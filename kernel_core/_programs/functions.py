@@ -1,21 +1,23 @@
 """A function's own code, run among proxies: a copy of it gets other globals, cells, defaults and builtins."""
 
+import abc
 import builtins
 import collections
 import contextlib
-import dis
 import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, Protocol
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
+from typing import Any, Protocol, SupportsInt
 
 import torch
 
+from .bytecode import what_goes_unseen
 from .containers import Reader, entry
 from .proxies import Handle, Proxy, handle_of
+from .reads import Tier
 from .sizes import Size
 from .tensors import Shape
 from .watch import ABSENT
@@ -30,6 +32,10 @@ _HARMLESS = [
     *(collections.OrderedDict, collections.defaultdict),
 ]
 _HARMLESS_IDS = frozenset(map(id, _HARMLESS))
+# The ways of `isinstance` that look at a value's type, and not at what it holds.
+_PLAIN_CHECKS = [
+    type(each).__instancecheck__ for each in (object, abc.ABC, SupportsInt, torch.nn.Parameter, torch.nn.Buffer)
+]
 
 
 class Host(Reader, Protocol):
@@ -81,32 +87,11 @@ def _imported(host: Host, name: str, _: Any = None, __: Any = None, names: Any =
     return entry(host, modules, name if names else name.partition(".")[0])
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        if type(each) is CodeType:
-            yield from _codes(each)
-
-
-_UNSEEN = {
-    **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "assigns to a global"),
-    **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "matches a structure"),
-    "LOAD_BUILD_CLASS": "defines a class",
-}
-
-
-@functools.lru_cache(maxsize=1024)
-def _what_goes_unseen(code: CodeType) -> str | None:
-    """Instructions that ask no proxy."""
-    used = {dis.opname[each] for inner in _codes(code) for each in inner.co_code[::2]}
-    return next((reason for name, reason in _UNSEEN.items() if name in used), None)
-
-
 def copy_of(host: Host, function: Handle) -> Callable[..., Any]:
     assert function.ref is not None
     real, reads = function.value, host.reads
     code = host.field(function, "__code__")
-    if reason := _what_goes_unseen(code):
+    if reason := what_goes_unseen(code):
         host.refuse(f"calls {code.co_qualname}, which {reason}")
     where = reads.part(real.__globals__, function.ref, ".__globals__")
     reads.require(f"{where.text} is {reads.constant(real.__globals__).text}", where.tier)
@@ -121,17 +106,11 @@ def copy_of(host: Host, function: Handle) -> Callable[..., Any]:
     copy = FunctionType(code, namespace, real.__name__, host.field(function, "__defaults__"), cells)
     if code.co_kwonlyargcount and (defaults := host.field(function, "__kwdefaults__")):
         copy.__kwdefaults__ = dict(defaults.items())
-    function.known["cells"] = list(zip(cells, held, strict=True))
     return copy
 
 
 def _named(host: Host, name: str) -> Any:
     return name, host.reads.constant(name)
-
-
-def has_assigned(function: Handle) -> bool:
-    """To a variable of an enclosing function."""
-    return any(cell == CellType() or cell.cell_contents is not old for cell, old in function.known.get("cells", ()))
 
 
 class _Super:
@@ -165,7 +144,13 @@ def kind_of(value: Any) -> type:
 
 
 def _classes(host: Host, given: Any) -> Any:
-    return tuple(_classes(host, each) for each in given) if type(given) is tuple else host.constant(given)
+    if type(given) is tuple:
+        return tuple(_classes(host, each) for each in given)
+    kind = host.constant(given)
+    asks = type(kind).__instancecheck__ if isinstance(kind, type) else None
+    if asks and (asks not in _PLAIN_CHECKS or getattr(kind, "_is_protocol", False)):
+        host.refuse(f"asks whether something is a {kind.__name__}")
+    return kind
 
 
 def _isinstance(host: Host, value: Any, classes: Any) -> bool:
@@ -184,12 +169,14 @@ def _callable(host: Host, value: Any) -> bool:
 
 
 def _id(host: Host, value: Any) -> Any:
-    """That of a module's part differs from layer to layer. Its handle serves as well for a key of the code's own."""
     handle = handle_of(value)
-    if handle is None or handle.ref is None:
-        host.refuse("calls id")
-    assert handle and handle.ref  # noqa: PT018
-    return handle if handle.ref.tier else id(handle.value)
+    if handle is None or handle.ref is None or handle.ref.tier == Tier.GIVEN:
+        return host.refuse("calls id")
+    if handle.ref.tier == Tier.FIXED:
+        return host.fixed(id(handle.value))
+    ref = host.reads.let(f"id({handle.ref.text})", Tier.HELD)
+    host.graph.sizes.addresses.add(ref.text)
+    return host.wrap(id(handle.value), ref)
 
 
 def _type(host: Host, value: Any) -> Any:

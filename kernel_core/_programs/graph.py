@@ -145,6 +145,8 @@ class Graph:
         self.outputs: Any = ()  # the result and the writes, as plain containers
         self.written: set[Node] = set()
         self.epoch = 0
+        self.effects: set[Node] = set()  # they write or draw, so the code cannot be run afresh once one has run
+        self.has_drawn = False
         self.gradients = torch.is_grad_enabled()
         self.facts: dict[tuple[Callable[..., Any], Node | None, tuple[Any, ...]], Any] = {}
         self._last_kept: Node | None = None
@@ -189,6 +191,7 @@ class Graph:
     def write(self, targets: Iterable[Node]) -> None:
         """Notes that the node that was added last writes to these."""
         self.written.update(root for each in targets for root in roots(each))
+        self.effects.update(filter(None, [self._last_kept]))
         self.epoch += 1
 
     def fact(self, question: Callable[..., _T], node: Node | None, *args: Any) -> _T:

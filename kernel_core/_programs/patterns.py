@@ -133,8 +133,7 @@ class _Sketch(BodyRecorder):
     def torch_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None = None) -> Any:
         return Wild(self) if name is None and fn.__name__ in QUESTIONS else super().torch_call(fn, args, kwargs, name)
 
-    def add_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None) -> Any:
-        name = name or calls.name_of(fn)
+    def add_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
         if name == "setitem_":
             return calls.Rebound([_node("pure", "filled", (args[0], _node("view", "", args[:1]), args[2]))])
         if name.endswith("_"):

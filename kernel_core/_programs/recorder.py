@@ -4,14 +4,13 @@ Python itself executes the code, and reaches the world only through the recorder
 cannot be vouched for is refused before it happens.
 """
 
-import enum
 import functools
 import re
-import sys
+from collections import defaultdict, deque
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
-    ClassMethodDescriptorType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
@@ -19,151 +18,46 @@ from types import (
     MethodDescriptorType,
     MethodType,
     ModuleType,
-    UnionType,
+    SimpleNamespace,
     WrapperDescriptorType,
 )
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
 import torch
 
 from .._calling.dispatch import entry_point
 from .._ops.op import OPS, Op
 from .._torch import METHODS, is_tensor_function
 from . import calls
+from .bytecode import catches, identifies
 from .containers import CONTAINERS, call_method, entry
-from .functions import STAND_INS, Globals, copy_of, has_assigned, is_harmless
-from .graph import Graph, Node, Refusal, mapped
+from .functions import STAND_INS, copy_of
+from .graph import mapped
 from .proxies import BINARY, Handle, handle_of
-from .reads import Reads, Ref, Tier, is_immutable
-from .sizes import Size, Symbol
-from .tensors import ATTRIBUTES, QUESTIONS, Shape, input_node, is_tensor, learns
+from .reads import Ref, Tier, is_immutable
+from .sizes import Size
+from .tensors import ATTRIBUTES, QUESTIONS, Shape, learns
+from .views import VIEWS
 from .watch import ABSENT
+from .wrapping import EQUAL, NATIVE, UNIQUE, Wrapping, running
 
-# Recorded code gets these as they are, since they cannot change. Guards compare the first, and identify the second.
-_EQUAL = (int, float, str, bytes, complex, range, frozenset, torch.device, torch.Size, torch.finfo, np.number, np.bool_)
-_UNIQUE = (
-    type(None), bool, type(...), type(NotImplemented), type(ABSENT), enum.Enum, CodeType, UnionType, re.Pattern,
-    torch.dtype, torch.layout, torch.memory_format,
-)  # fmt: skip
-_NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 _MEMOIZED = type(functools.cache(id))
 _QUERY = re.compile(r"_?(is|get|has)_\w+|promote_types")
 # No program runs under a tracer, and torch logs a use only once.
 _SETTLED = {"_get_tracing_state": None, "_is_tracing": False, "_log_api_usage_once": None}
+_TUPLE_FIELD = type(Ref.text)
+# Their attributes are looked up in the usual way. Those of a `threading.local`, say, are not.
+_USUAL = (
+    object, type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial, SimpleNamespace,
+    ContextVar, property, defaultdict, deque, *CONTAINERS,
+)  # fmt: skip
 
 
-class Recorder:
-    def __init__(self, graph: Any = None) -> None:
-        self.graph: Graph = graph or Graph()
-        self.reads = Reads()
-        self.refusal: str | None = None
-        self.changed: dict[Handle, None] = {}  # the dicts and lists that the program is to write to
-        self.handles: dict[int, Handle] = {}  # by the id of the real object
-        self.inputs: list[Node] = []
-        self._wrapped: dict[str, Any] = {}  # by variable
+def _callers(trait: Callable[[CodeType], bool]) -> bool:
+    return any(trait(code) for package, code in running() if package not in ("torch", "kernel_core"))
 
-    def refuse(self, reason: str) -> NoReturn:
-        """The first reason stands, even if the code catches everything."""
-        frame: Any = sys._getframe()
-        names = []
-        while frame:
-            if type(frame.f_globals) is Globals:
-                names.append((str(frame.f_globals.own["__name__"]).startswith("torch."), frame.f_code.co_qualname))
-            frame = frame.f_back
-        where = min(names, key=lambda each: each[0], default=(False, "it"))[1]
-        self.refusal = self.refusal or f"{where.replace('.<locals>', '')} {reason}"
-        raise Refusal(self.refusal)
 
-    def finish(self) -> None:
-        if any(map(has_assigned, self.handles.values())):
-            self.refusal = self.refusal or "it assigns to a variable of an enclosing function"
-        if any(each.kind is ContextVar and each.stored for each in self.handles.values()):
-            self.refusal = self.refusal or "it leaves a context variable set"
-        if self.refusal:
-            raise Refusal(self.refusal)
-
-    def release(self) -> None:
-        """Its parts refer to each other, and would keep the call's tensors until the next garbage collection."""
-        for handle in self.handles.values():
-            handle.value = None
-            handle.known.clear()
-        for node in self.inputs:
-            node.value = None
-
-    # From real values to those that the code gets.
-
-    def fixed(self, value: Any) -> Any:
-        return self.wrap(value, self.reads.constant(value))
-
-    def read(self, kind: str, owner: Any, ref: Ref, *key: tuple[Any, Ref]) -> Any:
-        value, own = self.reads.read(kind, owner, ref, *key, fresh=is_tensor)
-        wrapped = self.wrap(value, own, given=ref.tier == Tier.GIVEN)
-        if kind == "entry" and (handle := handle_of(wrapped)) and handle.node and key[0][1].tier == Tier.FIXED:
-            handle.node.place = handle.node.place or (ref, key[0][0])
-        return wrapped
-
-    def field(self, handle: Handle, name: str) -> Any:
-        if handle.ref is None:
-            self.refuse(f"uses the slot {name} of an object that it made")
-        if (name,) not in handle.known:
-            handle.known[name,] = self.read("field", handle.value, handle.ref, (name, self.reads.constant(name)))
-        return handle.known[name,]
-
-    def wrap(self, value: Any, ref: Ref, given: bool | None = None) -> Any:
-        """`given` says that it came with the call, so that its sizes, if it is a tensor, may change."""
-        if ref.text not in self._wrapped:
-            self._wrapped[ref.text] = self._wrap(value, ref, ref.tier == Tier.GIVEN if given is None else given)
-        return self._wrapped[ref.text]
-
-    def _wrap(self, value: Any, ref: Ref, given: bool) -> Any:
-        kind, reads, name = type(value), self.reads, ref.text
-        is_unique = issubclass(kind, (*_UNIQUE, type, ModuleType, *_NATIVE))
-        if is_unique and ref.tier:
-            reads.require(f"{name} is {reads.constant(value).text}", ref.tier)
-            return self.fixed(value)
-        if issubclass(kind, _UNIQUE) or is_harmless(value):
-            return value
-        if (earlier := self.handles.get(id(value))) and earlier.ref:
-            reads.require(f"{name} is {earlier.ref.text}", max(ref.tier, earlier.ref.tier))
-            return earlier.proxy
-        reads.require(f"type({name}) is {reads.constant(kind).text}", ref.tier)
-        if kind is int and ref.tier:
-            return self.graph.sizes.new(name, Symbol(value, is_setting=ref.tier == Tier.HELD))
-        if issubclass(kind, _EQUAL) and (kind in _EQUAL or kind.__module__ == "numpy"):
-            same = f"{name} == {reads.constant(value).text}"
-            is_odd = kind is float and (value == 0 or value != value)  # zero has two signs, and NaN equals nothing
-            reads.require(f"repr({name}) == {repr(value)!r}" if is_odd else same, ref.tier)
-            return Shape(value) if kind is torch.Size else value
-        if kind is tuple:
-            reads.require(f"len({name}) == {len(value)}", ref.tier)
-            return tuple(self.wrap(each, reads.part(each, ref, f"[{n}]"), given) for n, each in enumerate(value))
-        handle = Handle(self, kind, value, ref)
-        if ref.tier < Tier.GIVEN and not is_immutable(kind):  # a program may assign `__class__`
-            reads.read("field", value, ref, ("__class__", reads.constant("__class__")), fresh=is_tensor)
-        if is_tensor(value):
-            handle.node = node = self._guarded(self.input, value, ref, given)
-            self.inputs += [node, *(node.matrix or ())[:1]]
-        self.handles[id(value)] = handle
-        return handle.proxy
-
-    def input(self, value: Any, ref: Ref, given: bool) -> Node:
-        return input_node(self.graph, self.reads, value, ref, symbolic=given)
-
-    def tensor(self, node: Node, kind: type = torch.Tensor) -> Any:
-        return Handle(self, kind, node=node).proxy
-
-    def constant(self, value: Any) -> Any:
-        """The real value behind one that is the same in every call."""
-        if type(value) in (tuple, Shape):
-            return (tuple if type(value) is tuple else torch.Size)(map(self.constant, value))
-        if handle := handle_of(value):
-            is_fixed = handle.ref and handle.ref.tier == Tier.FIXED and not handle.node
-            return handle.value if is_fixed else self.refuse(f"uses a {handle.kind.__name__} as a constant")
-        if type(value) in (Handle, MethodType, FunctionType, functools.partial):  # an id, or code among proxies
-            self.refuse("uses an object of its own as a constant")
-        return int(value) if type(value) is Size else value
-
+class Recorder(Wrapping):
     # Attributes, as Python looks them up.
 
     def attribute(self, handle: Handle, name: str) -> Any:
@@ -181,7 +75,7 @@ class Recorder:
             return id(handle)
         if name == "__call__" and getattr(handle.kind, "recorded_as", None):
             return self.attribute(handle, handle.kind.recorded_as)(*args, **kwargs)  # type: ignore[attr-defined]
-        if type(found) in _NATIVE:
+        if type(found) in NATIVE:
             return self._native_method(found, handle, args, kwargs)
         if found is not ABSENT and found is not None:
             result = self.bound(found, handle.proxy, handle.kind)(*args, **kwargs)
@@ -205,14 +99,23 @@ class Recorder:
         if own is staticmethod or own is classmethod:
             function = self.fixed(found.__func__)
             return function if own is staticmethod else MethodType(function, self.fixed(kind))
-        if own is property and proxy is not None:
-            return self.fixed(found.fget)(proxy)
-        if own in (GetSetDescriptorType, MemberDescriptorType) and (handle := handle_of(proxy)):
-            return self._native_attribute(handle, found.__name__)
-        getter = self.reads.lookup(own, "__get__")
+        getter, handle = self.reads.lookup(own, "__get__"), handle_of(proxy)
         if type(getter) is FunctionType:
             return self.fixed(getter)(self.fixed(found), proxy, self.fixed(kind))
-        return self.fixed(found)
+        is_for_instances = (
+            own in (GetSetDescriptorType, MemberDescriptorType, _TUPLE_FIELD) or getter is property.__get__
+        )
+        if getter is ABSENT or own is MethodType or (is_for_instances and handle is None):
+            return self.fixed(found)
+        if handle is None or not is_for_instances:
+            self.refuse(f"uses a {own.__name__}")
+        if own is _TUPLE_FIELD:
+            return call_method(self, handle, tuple.__getitem__, found.__reduce__()[1][:1])
+        return (
+            self.fixed(found.fget)(proxy)
+            if getter is property.__get__
+            else self._native_attribute(handle, found.__name__)
+        )
 
     def _native_attribute(self, handle: Handle, name: str) -> Any:
         if name == "__class__":
@@ -255,6 +158,8 @@ class Recorder:
                 return value
             if issubclass(handle.kind, ModuleType) and (lazy := entry(self, table, "__getattr__")) is not ABSENT:
                 return lazy(name) if found is ABSENT else self.bound(found, proxy, handle.kind)
+        if found is ABSENT and handle.kind is MethodType:
+            return getattr(self.field(handle, "__func__"), name)
         if found is ABSENT:
             raise AttributeError(name)
         return self.bound(found, proxy, handle.kind)
@@ -283,6 +188,8 @@ class Recorder:
 
     def _native_method(self, method: Any, handle: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = method.__name__
+        if name in ("__getattribute__", "__setattr__") and method.__objclass__ not in _USUAL:
+            self.refuse(f"looks into a {handle.kind.__name__}")
         if name == "__getattribute__":
             return self._usual_attribute(handle, self.constant(args[0]))
         if name == "__setattr__":
@@ -292,7 +199,7 @@ class Recorder:
         if handle.node and is_tensor_function(method):
             return self.torch_call(method, (handle.proxy, *args), kwargs)
         if issubclass(handle.kind, CONTAINERS) and method.__objclass__ is not object and not kwargs:
-            return call_method(self, handle, name, args)
+            return call_method(self, handle, method, args)
         if method.__objclass__ is object and name in ("__init__", "__eq__", "__lt__", "__le__", "__gt__", "__ge__"):
             return None if name == "__init__" else NotImplemented
         if method is object.__ne__:
@@ -338,6 +245,8 @@ class Recorder:
         if kind in (MethodDescriptorType, WrapperDescriptorType) and args and (receiver := handle_of(args[0])):
             return self._native_method(value, receiver, args[1:], kwargs)
         if kind is _MEMOIZED and handle.ref and handle.ref.tier == Tier.FIXED:  # only its first call has an effect
+            if self.graph.has_drawn:  # guards ask first, so its own draws would come out of turn
+                self.refuse("draws, and then calls a memoized function")
             return self._asked(value, args, kwargs)
         if kind is BuiltinFunctionType and (value.__module__ or "").startswith("torch"):
             if value.__name__.lstrip("_").startswith("has_torch_function"):
@@ -357,13 +266,17 @@ class Recorder:
         args, kwargs = self.constant(args), {name: self.constant(each) for name, each in kwargs.items()}
         name = self.reads.constant
         given = [*(name(each).text for each in args), *(f"{key}={name(each).text}" for key, each in kwargs.items())]
-        ref = self.reads.let(f"{name(question).text}({', '.join(given)})", Tier.GIVEN)
-        return self.wrap(question(*args, **kwargs), ref, given=False)
+        answer = self._guarded(lambda: question(*args, **kwargs))
+        return self.wrap(answer, self.reads.let(f"{name(question).text}({', '.join(given)})", Tier.GIVEN), given=False)
 
     def _made(self, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An instance of a plain class. It becomes real only if the program keeps it."""
         lookup = self.reads.lookup
-        if lookup(kind, "__new__") is not object.__new__ or lookup(kind, "__del__") is not ABSENT:
+        if (
+            lookup(kind, "__new__") is not object.__new__
+            or lookup(kind, "__del__") is not ABSENT
+            or not kind.__dictoffset__
+        ):
             self.refuse(f"makes a {kind.__name__}")
         handle = Handle(self, kind, object.__new__(kind))
         handle.known["own"] = Handle(self, dict).proxy
@@ -378,35 +291,27 @@ class Recorder:
             if issubclass(handle.kind, list):
                 return mapped(list(value), self.operand)
             return handle.node or self.refuse(f"gives torch a {handle.kind.__name__}")
-        if not issubclass(type(value), (*_EQUAL, *_UNIQUE, Size)) and value not in (int, float, bool):
+        if not issubclass(type(value), (*EQUAL, *UNIQUE, Size)) and value not in (int, float, bool):
             self.refuse(f"gives torch a {type(value).__name__}")
         return value
-
-    def _guarded(self, work: Any, *args: Any) -> Any:
-        """The code's own handlers must not take an error of ours for one of torch's."""
-        asked = self.graph.sizes.asked.copy()
-        try:
-            return work(*args)
-        except Refusal as refusal:
-            reason = str(refusal)
-        except Exception as error:
-            reason = f"makes a call that fails: {str(error).partition(chr(10))[0]:.100}"
-        finally:
-            self.graph.sizes.asked = asked
-        return self.refuse(reason)
 
     def torch_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None = None) -> Any:
         operands, options = mapped((args, kwargs), self.operand)
         if name is None and fn.__name__ in QUESTIONS:
             return QUESTIONS[fn.__name__](*operands, **options)
+        if self.graph.effects and _callers(catches):  # it could not run afresh, to meet the error itself
+            self.refuse("may catch a call's error after a write or a draw")
+        name = name or self._guarded(calls.name_of, fn)
+        if name == "contiguous" and _callers(identifies):
+            self.refuse("may ask whether a tensor was contiguous")
         result = self._guarded(self.add_call, fn, operands, options, name)
         first = handle_of(args[0]) if args else None
         if first and type(result) is calls.Rebound:
             first.node = result[0]
             return args[0]
-        return args[0] if first and result is first.node else self._tensors(result)
+        return args[0] if first and result is first.node and name not in (*VIEWS, "getitem") else self._tensors(result)
 
-    def add_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None) -> Any:
+    def add_call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
         return calls.call(self.graph, fn, args, kwargs, name)
 
     def op_call(self, op: Op, function: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

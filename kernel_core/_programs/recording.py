@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
 from operator import setitem
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -14,20 +15,21 @@ from .._calling.autocast import autocast_dtype
 from .._ops.op import Op
 from .._selection import scope
 from .._torch import any_autocast
-from .containers import CONTAINERS
-from .emitting import CLASS, Code, emit
+from .emitting import CLASS, emit
+from .functions import Globals
 from .graph import Refusal
 from .lowering import fuse, lower
 from .matching import Matcher
-from .proxies import handle_of
+from .proxies import Handle, handle_of
 from .reads import Ref, Tier
 from .recorder import Recorder
 from .tensors import Shape
+from .views import alias
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    code: Code
+    bind: Callable[..., Any]
     holds: Callable[[], bool]  # whether the globals and classes are as they were
     refusal: str | None  # why the code must run as written
     ops: tuple[str, ...]
@@ -48,6 +50,8 @@ def _escaped(recorder: Recorder, value: Any, seen: set[int]) -> Any:
         return kind([_escaped(recorder, each, seen) for each in value])
     if kind is dict:
         return {recorder.constant(key): _escaped(recorder, each, seen) for key, each in value.items()}
+    if handle and handle.node and handle.node.kind == "input" and not handle.ref:  # a view of all of it
+        return alias(recorder.graph, handle.node)
     if handle is None or handle.node:
         return recorder.operand(value)
     if handle.ref:
@@ -76,23 +80,32 @@ def _outputs(recorder: Recorder, result: Any) -> tuple[Any, list[Any]]:
     return _escaped(recorder, result, seen), writes
 
 
+def _may_be_one(one: Handle, other: Handle) -> bool:
+    """In another call that passes the guards."""
+    if one.kind is not other.kind:
+        return False
+    if one.node and other.node:
+        sizes = zip(one.node.shape, other.node.shape, strict=False)
+        return one.node.ndim == other.node.ndim and all(a == b for a, b in sizes if type(a) is int is type(b))
+    return one.kind is not tuple or len(one.proxy) == len(other.proxy)
+
+
 def _require_distinct(recorder: Recorder) -> None:
-    """The code may have asked whether two things are one."""
-    handles = [
-        each for each in recorder.handles.values() if each.ref and not issubclass(each.kind, (*CONTAINERS, type))
-    ]
-    held = {each.kind for each in handles if each.ref.tier == Tier.HELD}  # type: ignore[union-attr]
-    steady = [each.ref.text for each in handles if each.kind in held and each.ref and each.ref.tier < Tier.GIVEN]
-    recorder.reads.require(f"len(set(map(id, [{', '.join(steady)}]))) == {len(steady)}", Tier.HELD)
-    given = [each for each in handles if each.ref and each.ref.tier == Tier.GIVEN]
-    kinds = {each.kind for each in given}
-    for one, other in combinations([each for each in handles if each.kind in kinds], 2):
-        assert one.ref and other.ref  # noqa: PT018
-        if one.kind is not other.kind or Tier.GIVEN not in (one.ref.tier, other.ref.tier):
-            continue
-        if one.node and other.node and (one.kind is not torch.Tensor or one.node.ndim != other.node.ndim):
-            continue
-        recorder.reads.require(f"{one.ref.text} is not {other.ref.text}", Tier.GIVEN)
+    """The code may have asked whether two things are one, or have changed one and read the other."""
+    reads, everything = recorder.reads, recorder.handles.values()
+    tables = {handle_of(each.known.get("own")) for each in everything}  # which are as distinct as their objects
+    refs = {each: each.ref for each in everything if each.ref and (each not in tables or each in recorder.changed)}
+    given = [each for each, ref in refs.items() if ref.tier == Tier.GIVEN and ref.text != "args"]
+    kinds = {each.kind for each, ref in refs.items() if ref.tier}
+    steady = [each for each, ref in refs.items() if each.kind in kinds and ref.tier < Tier.GIVEN]
+    ids = reads.let(f"set(map(id, [{', '.join(refs[each].text for each in steady)}]))", Tier.HELD).text
+    reads.require(f"len({ids}) == {len(steady)}", Tier.HELD)
+    for one in given:
+        if any(_may_be_one(one, other) for other in steady):
+            reads.require(f"id({refs[one].text}) not in {ids}", Tier.GIVEN)
+    for one, other in combinations(given, 2):
+        if _may_be_one(one, other):
+            reads.require(f"{refs[one].text} is not {refs[other].text}", Tier.GIVEN)
 
 
 def run_recorded(recorder: Recorder, work: Callable[[], Any]) -> str | None:
@@ -103,9 +116,10 @@ def run_recorded(recorder: Recorder, work: Callable[[], Any]) -> str | None:
         recorder.graph.outputs = _outputs(recorder, result)
     except Refusal:
         pass
-    except OSError:  # recorded code can cause none, so this is a signal handler's timeout
-        raise
     except Exception as error:
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        if isinstance(error, OSError) and type(frame.f_globals) is not Globals:  # a signal handler's timeout
+            raise
         message = str(error).partition("\n")[0]
         recorder.refusal = recorder.refusal or f"it raised {type(error).__name__} while it was recorded: {message:.100}"
     return recorder.refusal
@@ -119,7 +133,7 @@ def record(function: Callable[..., Any], module: object, args: tuple[Any, ...], 
     def work() -> Any:
         dtypes = [reads.constant(each).text for each in (torch.get_default_dtype, torch.get_default_dtype())]
         reads.require("{}() is {}".format(*dtypes), Tier.GIVEN)
-        reads.require(f"len(kwargs) == {len(kwargs)}", Tier.GIVEN)
+        reads.require(f"[*kwargs] == {reads.constant([*kwargs]).text}", Tier.GIVEN)
         own = recorder.wrap(module, Ref("module", Tier.HELD))
         given = recorder.wrap(args, Ref("args", Tier.GIVEN))
         named = {name: recorder.wrap(each, reads.let(f"kwargs[{name!r}]", Tier.GIVEN)) for name, each in kwargs.items()}
@@ -135,7 +149,7 @@ def record(function: Callable[..., Any], module: object, args: tuple[Any, ...], 
     for kind in {each.device.type for each in inputs} if any_autocast() else ():
         asked = f"{reads.constant(autocast_dtype).text}({kind!r})"
         reads.require(f"{asked} is {reads.constant(autocast_dtype(kind)).text}", Tier.GIVEN)
-    code = emit(graph, reads, inputs, refused=refusal is not None)
+    bind = emit(graph, reads, inputs, refused=refusal is not None)
     ops = () if refusal else tuple(dict.fromkeys(each.name for each in graph.nodes if isinstance(each.fn, Op)))
     recorder.release()
-    return Recording(code, reads.fixed.checker(), refusal, ops, weakref.ref(tables), scope.current_key())
+    return Recording(bind, reads.fixed.checker(), refusal, ops, weakref.ref(tables), scope.current_key())

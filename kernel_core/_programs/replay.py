@@ -21,6 +21,7 @@ from .recording import Recording, record
 from .watch import Watch, prefetch_for
 
 _MOST_RECORDINGS = 48  # of one class
+_MOST_STALE = 2
 _MOST_BINDINGS = 12  # of one module
 _RESTLESS = "what its code reads changes from call to call"
 
@@ -47,6 +48,12 @@ class _Allowance:
 class _Shelf:
     recordings: tuple[tuple[Any, Recording], ...] = ()  # each with its state, the latest first
     allowance: _Allowance = field(default_factory=lambda: _Allowance(price=128, saved=32))
+
+    def put(self, state: Any, recording: Recording) -> None:
+        """One whose globals have changed keeps the old ones alive, but serves again if they are changed back."""
+        others = [each for each in self.recordings if each[1] is not recording and each[1].tables()]
+        dropped = [each for each in others if not each[1].holds()][_MOST_STALE:]
+        self.recordings = ((state, recording), *(each for each in others if each not in dropped))[:_MOST_RECORDINGS]
 
 
 @stored
@@ -141,8 +148,7 @@ class Replayer:
                     recording = record(self._function, module, args, kwargs)
             binding = _bound(state, recording, module) if recording.tables() is _cache.tables else None
             if binding and (outcome := binding.run(args, kwargs)):
-                others = (each for each in shelf.recordings if each[1] is not recording and each[1].tables())
-                shelf.recordings = ((state, recording), *others)[:_MOST_RECORDINGS]
+                shelf.put(state, recording)
                 self._bindings = (binding, *self._bindings)[:_MOST_BINDINGS]
                 return self._served(recording, outcome)
         return self._missed(_RESTLESS)
@@ -151,7 +157,7 @@ class Replayer:
 def _bound(state: Any, recording: Recording, module: Any) -> _Binding | None:
     watch = Watch()
     try:
-        run = recording.holds() and recording.code.bind(watch, module)
+        run = recording.holds() and recording.bind(watch, module)
     except MISFITS:  # it is not built as the recorded one was
         return None
     return _Binding(state, recording.tables, recording.holds, watch.checker(), run, recording) if run else None

@@ -11,6 +11,7 @@ Terms = dict[tuple[str, ...], int]
 Mark = tuple[dict[str, int], dict[str, bool]]
 
 _COMPARISONS = {"==": operator.eq, "<": operator.lt}
+_LONGEST_NAME = 400  # in a loop, each quotient's name may hold the last one's twice
 
 
 class Symbol(NamedTuple):
@@ -30,6 +31,9 @@ class Sizes:
         self.pins: dict[str, int] = {}
         self.guards: dict[str, bool] = {}  # each expression that must hold, and whether it names only settings
         self.asked: set[str] = set()  # compared or pinned, whether or not that needed a guard
+        self.incidental: set[str] = set()  # the guards that no comparison asked for
+        # What `id` gave. These stay symbolic as keys, so the recorder compares them with all that they may equal.
+        self.addresses: set[str] = set()
 
     def new(self, name: str, symbol: Symbol) -> "Size":
         self.symbols[name] = symbol
@@ -120,6 +124,8 @@ class Sizes:
         return self.value(terms)
 
     def floordiv(self, left: Any, right: Any) -> Any:
+        if not right:
+            raise ZeroDivisionError("integer division or modulo by zero")
         above, below, quotient = self.terms(left), self.terms(right), hint(left) // hint(right)
         if not any(above) and not any(below):
             return quotient
@@ -131,7 +137,8 @@ class Sizes:
             )
             if divides and all(self.symbols[name].least for name in names):
                 return self.value({_without(product, names): each // divisor for product, each in above.items()})
-        return self.new(f"(({text(left)}) // ({text(right)}))", Symbol(quotient))
+        name = f"(({text(left)}) // ({text(right)}))"
+        return self.new(name, Symbol(quotient)) if len(name) < _LONGEST_NAME else int(left) // int(right)
 
     def mod(self, left: Any, right: Any) -> Any:
         return self.sub(left, self.mul(self.floordiv(left, right), right))
@@ -184,7 +191,11 @@ class Size:
     def __index__(self) -> int:
         for name in names_in(self):
             self.sizes.pin(name)
+            self.sizes.incidental.add(f"{name} == {self.sizes.pins[name]}")
         return int(hint(self))
+
+    def __hash__(self) -> int:
+        return hash(hint(self) if _text(self.terms) in self.sizes.addresses else int(self))
 
     def __bool__(self) -> bool:
         return not self.sizes.compare(self, "==", 0)
@@ -203,7 +214,7 @@ def _pinning(name: str) -> Callable[..., Any]:
 for _name in "add sub mul floordiv mod truediv pow and or xor lshift rshift".split():  # noqa: SIM905
     setattr(Size, f"__{_name}__", _arithmetic(_name, False))
     setattr(Size, f"__r{_name}__", _arithmetic(_name, True))
-for _name in "int float hash str repr format abs pos invert round ceil floor trunc divmod".split():  # noqa: SIM905
+for _name in "int float str repr format abs pos invert round ceil floor trunc divmod".split():  # noqa: SIM905
     setattr(Size, f"__{_name}__", _pinning(f"__{_name}__"))
 for _name, _form in dict(
     eq=("==", False, False),

@@ -28,6 +28,12 @@ class Shape(tuple[Any, ...]):
     def __add__(self, other: Any) -> Any:
         return Shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
+    def __radd__(self, other: Any) -> Any:
+        return Shape((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __repr__(self) -> str:
+        return repr(torch.Size(map(int, self)))
+
 
 requires_grad = attrgetter("requires_grad")
 

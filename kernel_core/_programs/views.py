@@ -72,6 +72,10 @@ def _itself(source: Node) -> Node:
     return source
 
 
+def alias(graph: Graph, source: Node) -> Node:
+    return _view(graph, "view", source, source.shape)
+
+
 def _alike(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(map(identical, left, right))
 

@@ -19,7 +19,7 @@ field = object.__getattribute__  # which runs no code of a class's own
 def contents(container: Any) -> tuple[Any, ...]:
     """A dict gives its keys and then its values."""
     kind: Any
-    for kind in (list, set, tuple):
+    for kind in (list, set, tuple, frozenset):
         if isinstance(container, kind):
             return tuple(kind.__iter__(container))
     return *container.keys(), *container.values()
