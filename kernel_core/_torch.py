@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import BackwardCFunction
-from torch.utils import _pytree, checkpoint
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 from ._version import __version__
 
@@ -51,7 +51,7 @@ NEEDED = {
     "torch.autograd.function": ("BackwardCFunction.apply", "BackwardCFunction._sequence_nr"),
     "torch.autograd.profiler": ("_is_profiler_enabled",),
     "torch.autograd.graph": ("_engine_run_backward",),
-    "torch.nn.modules.module": ("_global_forward_hooks", "_global_forward_pre_hooks"),
+    "torch.utils._python_dispatch": ("_disable_current_modes",),
     "torch.utils._pytree": ("tree_leaves", "tree_map_only"),
     "torch.utils.checkpoint": ("_CheckpointFrame",),
 }  # fmt: skip
@@ -261,6 +261,13 @@ def jit_trace_paused() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode and no tracer sees the calls in this block."""
+    with without_function_modes(), _python_dispatch._disable_current_modes(), jit_trace_paused():
+        yield
+
+
 def has_autocast_rule(aten_op: str, device_type: str) -> bool:
     """Whether this torch casts `aten_op` under autocast: its lists differ by device and by version."""
     key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
@@ -365,11 +372,6 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's own parameters, buffers and children: the live dicts, with their entries of None."""
     return module._parameters, module._buffers, module._modules
-
-
-def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    """The live dicts of the hooks that a call of the module runs, those for every module aside."""
-    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
 def state_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -483,8 +485,3 @@ def sequence_number_of(ctx: Any) -> int:
 
 # The method with which nn.DataParallel makes a module's shallow copy for each device.
 REPLICATE = "_replicate_for_data_parallel"
-
-GLOBAL_HOOK_TABLES: tuple[dict[int, Any], ...] = (
-    torch.nn.modules.module._global_forward_pre_hooks,
-    torch.nn.modules.module._global_forward_hooks,
-)

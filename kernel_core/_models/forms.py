@@ -3,8 +3,10 @@
 This tells which layers can be quantized, and what may stand for a module under `torch.compile`.
 """
 
+import operator
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -12,64 +14,70 @@ from torch import nn
 
 from .._layers.replacement import Mismatch
 from .._ops.op import OPS
-from .._programs.graph import Node
+from .._programs.emitting import MISFITS, emit
+from .._programs.graph import Graph, Node
 from .._programs.lowering import lower
 from .._programs.matching import Matcher
 from .._programs.proxies import Handle
-from .._programs.reads import Ref, Tier
+from .._programs.reads import Reads, Ref, Tier
 from .._programs.recorder import Recorder
 from .._programs.recording import run_recorded
 from .._programs.sizes import Symbol
-from .._torch import plain_modes, without_function_modes
+from .._programs.watch import Watch
+from .._torch import plain_modes, unobserved
 
 _F = TypeVar("_F")
 
 RANKS = (2, 3, 4)
 CHILD = object()  # marks the weight of a child that is known to be a linear layer; the node has the child's name
-# (rank, dtype, training). All but the last must agree.
-_TRIALS = ((3, torch.float32, False), (2, torch.bfloat16, False), (4, torch.float16, False), (3, torch.float32, True))
+_TRIALS = ((3, torch.float32), (2, torch.bfloat16), (4, torch.float16))  # each with its rank
 _CPU = torch.device("cpu")
+_MOST_ANSWERS = 4  # that one module keeps watching
+
+
+@dataclass(frozen=True)
+class Question(Generic[_F]):
+    """`form` reads a program, from its input and its result. The input may have any one of `widths`."""
+
+    widths: Sequence[int]
+    form: Callable[[Node, Node], _F | None]
+    expected: str
+    linears: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the (inputs, outputs) of such children
 
 
 class _Rehearsal(Recorder):
-    """The module as it would be in another dtype and mode, with gradients, and without its children's hooks."""
+    """The module as it would be in another dtype, with gradients.
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype, training: bool, linears: Mapping[str, Any]) -> None:
+    Given `training`, also as it would be in that mode, and without its children's hooks.
+    """
+
+    def __init__(
+        self, module: nn.Module, dtype: torch.dtype, training: bool | None, linears: Mapping[str, Any]
+    ) -> None:
         super().__init__()
         self.dtype, self.training, self.linears = dtype, training, linears
         self.children = {id(child): name for name, child in module.named_children()}
-        self.settings: set[str] = set()
 
     def input(self, value: Any, ref: Ref, given: bool) -> Node:
         learns = value.is_floating_point()
+        self.reads.require(f"{ref.text}.shape == {tuple(value.shape)}", Tier.GIVEN)
         node = Node("input", ref.text, shape=tuple(value.shape), dtype=self.dtype if learns else value.dtype)
         node.device, node.requires_grad, node.value = _CPU, learns, value
         return node
 
     def read(self, kind: str, owner: Any, ref: Ref, *key: tuple[Any, Ref]) -> Any:
-        if kind == "entry" and ref.tier == Tier.HELD:
-            name = key[0][0]
-            if name == "training":
-                return self.training
-            if isinstance(owner.get(name), (int, float, str, type(None))) or callable(owner.get(name)):
-                self.settings.add(name)
+        if self.training is not None and kind == "entry" and ref.tier == Tier.HELD and key[0][0] == "training":
+            return self.training
         return super().read(kind, owner, ref, *key)
 
     def special(self, handle: Handle, name: str, /, *args: Any, **kwargs: Any) -> Any:
         child = self.children.get(id(handle.value)) if name == "__call__" else None
-        if child is None:
+        if child is not None and child in self.linears:
+            weight = Node("input", child, CHILD, shape=self.linears[child][::-1], dtype=self.dtype, device=_CPU)
+            return self.op_call(OPS["linear"], Handle(self, object), (*args, self.tensor(weight)), kwargs)
+        if child is None or self.training is None:
             return super().special(handle, name, *args, **kwargs)
-        if child not in self.linears:
-            return handle.proxy.forward(*args, **kwargs)
-        weight = Node("input", child, CHILD, shape=self.linears[child][::-1], dtype=self.dtype, device=_CPU)
-        return self.op_call(OPS["linear"], Handle(self, object), (*args, self.tensor(weight)), kwargs)
-
-
-@dataclass(frozen=True)
-class Found(Generic[_F]):
-    form: _F
-    trains: bool  # it is the same in training
-    settings: frozenset[str]  # the attributes that the code read
+        return handle.proxy.forward(*args, **kwargs)
 
 
 def arguments_of(node: Node, op: str) -> dict[str, Any] | None:
@@ -83,7 +91,7 @@ def _trial(module: nn.Module, recorder: _Rehearsal, rank: int, width: int, form:
 
     def work() -> Any:
         own = recorder.wrap(module, Ref("module", Tier.HELD))
-        return recorder.fixed(type(module).forward)(own, recorder.tensor(x))
+        return recorder.fixed(type(module)).forward(own, recorder.tensor(x))
 
     if refusal := run_recorded(recorder, work):
         raise Mismatch(refusal)
@@ -94,32 +102,76 @@ def _trial(module: nn.Module, recorder: _Rehearsal, rank: int, width: int, form:
     return form(x, out) if type(out) is Node and not any(each.kind == "kept" for each in graph.nodes) else None
 
 
-def form_of(
-    module: nn.Module,
-    widths: Sequence[int],
-    form: Callable[[Node, Node], _F | None],
-    expected: str,
-    linears: Mapping[str, tuple[int, int]] | None = None,
-) -> Found[_F]:
-    """`form` reads a program, from its input and its result. The input may have any one of `widths`."""
+def form_of(module: nn.Module, question: Question[_F], training: bool | None = False, reads: Reads | None = None) -> _F:
+    """Or `Mismatch`. All that the answer rests on goes to `reads`."""
     failures = []
-    for width in widths:
+    for width in question.widths:
         forms: list[_F | None] = []
-        settings: set[str] = set()
-        for rank, dtype, training in _TRIALS:
-            with plain_modes(gradients=True), without_function_modes():
-                recorder = _Rehearsal(module, dtype, training, linears or {})
+        for rank, dtype in _TRIALS:
+            with plain_modes(gradients=True), unobserved():
+                recorder = _Rehearsal(module, dtype, training, question.linears)
+                recorder.reads = reads or recorder.reads
                 try:
-                    forms.append(_trial(module, recorder, rank, width, form))
+                    forms.append(_trial(module, recorder, rank, width, question.form))
                 except Mismatch as mismatch:
                     forms.append(None)
                     failures.append(str(mismatch))
                 finally:
                     recorder.release()
-            settings |= recorder.settings
-            if not training and (forms[-1] is None or forms[-1] != forms[0]):
+            for guard, is_held in recorder.graph.sizes.guards.items():
+                recorder.reads.require(guard, Tier.HELD if is_held else Tier.FIXED)
+            if forms[-1] is None or forms[-1] != forms[0]:
                 break
         else:
             assert forms[0] is not None
-            return Found(forms[0], forms[-1] == forms[0], frozenset(settings - {"forward"}))
-    raise Mismatch(failures[-1] if len(failures) == len(widths) else f"its code does not come down to {expected}")
+            return forms[0]
+    is_refused = failures and len(failures) == len(question.widths)
+    raise Mismatch(failures[-1] if is_refused else f"its code does not come down to {question.expected}")
+
+
+@dataclass(frozen=True)
+class Answer:
+    form: Any  # or None
+    holds: Callable[[], bool]  # whether the globals and classes are as they were
+    bind: Callable[..., Any]
+
+
+class Present:
+    """`form` is what the module computes as it stands, or None. Like modules try each other's `answers`."""
+
+    # Dynamo does not look into a property that is written in C. It guards on the value, so each compiled call asks.
+    form = property(operator.call)
+
+    def __init__(self, module: nn.Module, ask: Callable[[], Question[Any]], answers: deque[Answer]) -> None:
+        self._module, self._ask, self._answers = module, ask, answers
+        self._watched: list[tuple[Answer, Callable[[], bool], Callable[..., Any]]] = []
+
+    def __call__(self) -> Any:
+        for answer, holds, run in self._watched:
+            if answer.holds() and holds() and run((), {}):
+                return answer.form
+        for each in list(self._answers):
+            if self._fits(each):
+                return each.form
+        reads = Reads()
+        try:
+            form = form_of(self._module, self._ask(), None, reads)
+        except Mismatch:
+            form = None
+        if reads.lines[Tier.HELD]:  # otherwise its code was not even tried
+            self._answers.appendleft(
+                answer := Answer(form, reads.fixed.checker(), emit(Graph(), reads, [], refused=True))
+            )
+            self._fits(answer)
+        return form
+
+    def _fits(self, answer: Answer) -> bool:
+        watch = Watch()
+        try:
+            run = answer.holds() and answer.bind(watch, self._module)
+        except MISFITS:
+            return False
+        if not run or not run((), {}):
+            return False
+        self._watched = [(answer, watch.checker(), run), *self._watched][:_MOST_ANSWERS]
+        return True

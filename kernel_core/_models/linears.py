@@ -1,6 +1,6 @@
 """Linear layers, those that hold their weight transposed included."""
 
-from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,17 +15,24 @@ from .._layers.replacement import Mismatch, Recipe
 from .._programs.graph import Node
 from .._torch import ORDINARY_TYPES, any_autocast, interception, module_tables
 from ..stored import stored
-from .forms import arguments_of, form_of
-from .replayed import Replayed
+from .forms import Question, arguments_of, form_of
+from .replayed import Formed
 
 
 @stored
-class Linear(Replayed):
+class Linear(Formed):
     kind = "linear"
 
-    def __init__(self, module: nn.Module, transposed: bool, settings: Collection[str] = ()) -> None:
-        super().__init__(module, settings)
+    def __init__(self, module: nn.Module, transposed: bool) -> None:
+        super().__init__(module)
         self.transposed = transposed
+
+    def question(self) -> Question[bool]:
+        return _question(self.module)
+
+    def present(self) -> bool | None:
+        """Its weight may have been packed for the way round that it had."""
+        return self.transposed if super().present() == self.transposed else None
 
     def features(self) -> tuple[int, int]:
         """(inputs, outputs)"""
@@ -36,14 +43,10 @@ class Linear(Replayed):
     def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
         """A tracer would see the floats of a packed weight, and torch serves only some uses of it from the codes."""
         is_packed = type(module_tables(self.module)[0].get("weight")) is PackedWeight
-        return (
-            self.traced(*args, **kwargs)
-            if is_packed and interception() and self.current()
-            else self.own(*args, **kwargs)
-        )
+        return self.traced(*args, **kwargs) if is_packed and interception() else self.own(*args, **kwargs)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:
+        if self.present() is None or len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:
             return self.own(*args, **kwargs)
         weight: Any = self.module.weight
         bias = getattr(self.module, "bias", None)
@@ -73,7 +76,7 @@ class Linear(Replayed):
 
 def recognise_linear(module: nn.Module) -> Recipe | None:
     parameters, buffers, children = module_tables(module)
-    weight, bias = parameters.get("weight"), parameters.get("bias")
+    weight = parameters.get("weight")
     if isinstance(weight, nn.UninitializedParameter):
         raise Mismatch("its weight does not exist until its first call")
     if weight is None or weight.ndim != 2 or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
@@ -85,6 +88,15 @@ def recognise_linear(module: nn.Module) -> Recipe | None:
         return partial(Linear, transposed=False)
     if buffers or children or parameters.keys() - {"weight", "bias"}:
         raise Mismatch("it holds more than a weight and a bias")
+    transposed = form_of(module, question := _question(module))
+    with suppress(Mismatch):
+        if form_of(module, question, training=True) == transposed:
+            return partial(Linear, transposed=transposed)
+    raise Mismatch("in training it differs from a linear layer")
+
+
+def _question(module: nn.Module) -> Question[bool]:
+    weight, bias = (getattr(module, name, None) for name in ("weight", "bias"))
 
     def form(x: Node, out: Node) -> bool | None:
         given = arguments_of(out, "linear")
@@ -93,7 +105,4 @@ def recognise_linear(module: nn.Module) -> Recipe | None:
         transposed = given["weight"].name == "permute"
         return transposed if (given["weight"].args[0] if transposed else given["weight"]).value is weight else None
 
-    found = form_of(module, list(weight.shape)[::-1], form, "a linear layer")
-    if not found.trains:
-        raise Mismatch("in training it differs from a linear layer")
-    return partial(Linear, transposed=found.form, settings=found.settings)
+    return Question(list(getattr(weight, "shape", ()))[::-1], form, "a linear layer")

@@ -1,8 +1,7 @@
 """Gated MLPs: `down(act(gate(x)) * up(x))`, with `gate` and `up` as two layers or as the halves of one."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import permutations
 from typing import Any
 
@@ -10,14 +9,14 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._layers.packed import frozen_floats_of
-from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched, replacement_in
+from .._layers.replacement import Mismatch, Recipe, Replacement, replacements_on
 from .._ops.builtin.activations import Activation as Activation
 from .._programs.graph import Node
-from .._torch import GLOBAL_HOOK_TABLES, ORDINARY_TYPES, hook_tables
+from .._torch import ORDINARY_TYPES
 from ..stored import stored
-from .forms import CHILD, RANKS, arguments_of, form_of
+from .forms import CHILD, RANKS, Question, arguments_of, form_of
 from .linears import Linear
-from .replayed import Replayed
+from .replayed import Formed
 
 
 @stored
@@ -30,50 +29,25 @@ class MLPForm:
     down: str
     gate_first: bool = True
     activation: Activation = "silu"
-    trains: bool = True
 
 
 @stored
-class GatedMLP(Replayed):
+class GatedMLP(Formed):
     """The projections are called as modules, so their hooks and any adapter that takes their place still run."""
 
     kind = "gated MLP"
 
-    def __init__(self, module: nn.Module, form: MLPForm, settings: Collection[str] = ()) -> None:
-        super().__init__(module, settings)
-        self.form = form
-        # The activation and any dropout: what the op stands for.
-        held = [*module.named_children(), *vars(module).items()]
-        self.bypassed = [
-            (name, value)
-            for name, value in held
-            if callable(value) and not replacement_in(value) and name not in (form.gate, form.up, form.down)
-        ]
-        self._attach()
-
-    def _attach(self) -> None:
-        super()._attach()
-        self._code = {
-            name: type(each).forward for name, each in getattr(self, "bypassed", ()) if isinstance(each, nn.Module)
-        }
-
-    def intact(self) -> bool:
-        """Whether what the op stands for is still what was recorded, and nobody listens to it."""
-        for name, part in self.bypassed:
-            if getattr(self.module, name, None) is not part:
-                return False
-            if isinstance(part, nn.Module):
-                listened_to = any(len(table) for table in (*hook_tables(part), *GLOBAL_HOOK_TABLES))
-                is_changed = is_patched(part) or type(part).forward is not self._code[name]
-                if listened_to or is_changed or (part.training and vars(part).get("p")):
-                    return False
-        return True
+    def question(self) -> Question[MLPForm]:
+        """An adapter has the sizes of the layer that it wraps."""
+        within = [(name, each) for name, child in self.module.named_children() for each in child.modules()]
+        found = [(name, each) for name, module in within for each in replacements_on(module)]
+        return _question({name: each.features() for name, each in reversed(found) if isinstance(each, Linear)})
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, form = self.module, self.form
+        module, form = self.module, self.present()
         if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES or x.is_nested or x.ndim not in RANKS:
             return self.own(*args, **kwargs)
-        if (module.training and not form.trains) or not self.intact():
+        if form is None:
             return self.own(x)
         gate: Tensor = getattr(module, form.gate)(x)
         if form.up != form.gate:
@@ -91,20 +65,24 @@ class GatedMLP(Replayed):
         return down(inner)
 
     def describe(self) -> str:
-        return f"gated_activation, {self.form.activation}"
+        return f"gated_activation, {self.present().activation}"
 
 
 def recognise_mlp(module: nn.Module, found: Mapping[nn.Module, Replacement]) -> Recipe | None:
     linears = {name: found[child] for name, child in module.named_children() if child in found}
     features = {name: each.features() for name, each in linears.items() if isinstance(each, Linear)}
-    widths = list(dict.fromkeys(_input_widths(features)))
+    question = _question(features)
     others = [child for name, child in module.named_children() if name not in features]
-    if not widths or isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+    if not question.widths or isinstance(module, (nn.ModuleList, nn.ModuleDict)):
         return None
     if any(True for each in others for _ in each.parameters()) or any(True for _ in module.parameters(recurse=False)):
         raise Mismatch("it has the projections of a gated MLP, and other parameters too")
-    seen = form_of(module, widths, _form, "a gated MLP", features)
-    return partial(GatedMLP, form=replace(seen.form, trains=seen.trains), settings=seen.settings)
+    form_of(module, question)
+    return GatedMLP
+
+
+def _question(features: dict[str, tuple[int, int]]) -> Question[MLPForm]:
+    return Question(list(dict.fromkeys(_input_widths(features))), _form, "a gated MLP", features)
 
 
 def _form(x: Node, out: Node) -> MLPForm | None:

@@ -1,8 +1,6 @@
 """RMS norms and layer norms, whatever their class calls itself."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,8 +12,8 @@ from .._layers.replacement import Mismatch, Recipe
 from .._programs.graph import Node
 from .._torch import ORDINARY_TYPES, any_autocast
 from ..stored import stored
-from .forms import RANKS, arguments_of, form_of
-from .replayed import Replayed
+from .forms import RANKS, Question, arguments_of, form_of
+from .replayed import Formed
 
 _ANY_WIDTH = 24
 
@@ -23,49 +21,44 @@ _ANY_WIDTH = 24
 @stored
 @dataclass(frozen=True)
 class NormForm:
-    """`weight` and `bias` name parameters. `eps` names an attribute, or is the number that the code holds."""
+    """`weight` and `bias` name parameters."""
 
     centred: bool
     weight: str | None
     bias: str | None
-    eps: str | float
+    eps: float
     offset: float = 0.0
-    trains: bool = True
 
 
 @stored
-class Norm(Replayed):
+class Norm(Formed):
     kind = "norm"
 
-    def __init__(self, module: nn.Module, form: NormForm, settings: Collection[str] = ()) -> None:
-        super().__init__(module, settings)
-        self.form = form
-
-    def eps(self) -> float:
-        eps = self.form.eps
-        return getattr(self.module, eps) if isinstance(eps, str) else eps
+    def question(self) -> Question[NormForm]:
+        return _question(self.module)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, form = self.module, self.form
-        if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES or x.ndim not in RANKS:
+        module, form = self.module, self.present()
+        if not form or len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES or x.ndim not in RANKS:
             return self.own(*args, **kwargs)
         weight = getattr(module, form.weight) if form.weight else None
         # Families differ in which dtype wins a mix. A constant epsilon may be the dtype's own.
         mixed = weight is not None and (type(weight) not in ORDINARY_TYPES or weight.dtype != x.dtype)
         untried = x.dtype != torch.float32 and (any_autocast() or x.dtype == torch.float64)
-        if mixed or untried or (module.training and not form.trains):
+        if mixed or untried:
             return self.own(x)
         try:
             if form.centred:
-                return ops.layer_norm(x, weight, getattr(module, form.bias) if form.bias else None, self.eps())
+                return ops.layer_norm(x, weight, getattr(module, form.bias) if form.bias else None, form.eps)
             if form.offset:
-                return ops.rms_norm(x, weight, self.eps(), offset=form.offset)
-            return ops.rms_norm(x, weight, self.eps())
+                return ops.rms_norm(x, weight, form.eps, offset=form.offset)
+            return ops.rms_norm(x, weight, form.eps)
         except ArgumentError:  # a nested tensor, say, or a bad input that the module has its own error for
             return self.own(x)
 
     def describe(self) -> str:
-        return "layer_norm" if self.form.centred else "rms_norm, times 1 + weight" if self.form.offset else "rms_norm"
+        form = self.present()
+        return "layer_norm" if form.centred else "rms_norm, times 1 + weight" if form.offset else "rms_norm"
 
 
 def recognise_norm(module: nn.Module) -> Recipe | None:
@@ -75,6 +68,12 @@ def recognise_norm(module: nn.Module) -> Recipe | None:
         return None
     if not named_so and (not parameters or any(each.ndim != 1 for each in parameters.values())):
         return None
+    form_of(module, _question(module))
+    return Norm
+
+
+def _question(module: nn.Module) -> Question[NormForm]:
+    parameters = dict(module.named_parameters())
     shapes = {each.shape for each in parameters.values()}
     if len(parameters) > 2 or len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
         raise Mismatch("its parameters are not a weight and a bias over one dimension")
@@ -94,5 +93,4 @@ def recognise_norm(module: nn.Module) -> Recipe | None:
             return None
         return NormForm(out.name == "layer_norm", weight, bias, given["eps"], given.get("offset", 0.0))
 
-    found = form_of(module, [width], form, "rms_norm or layer_norm")
-    return partial(Norm, form=replace(found.form, trains=found.trains), settings=found.settings)
+    return Question([width], form, "rms_norm or layer_norm")

@@ -1,34 +1,21 @@
 """Modules whose own code is recorded and replayed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .._layers.replacement import Replacement
 from .._programs.replay import Library, Replayer
 from ..stored import stored
+from .forms import Present, Question
 
 _registry: ContextVar[object] = ContextVar("kernel_core.recorded_registry")  # it is only ever set in a recording
 
 
 class Replayed(Replacement):
-    """Under `torch.compile`, where nothing can be recorded, `traced` runs in the place of a program."""
-
     recorded_as = "inlined"  # what the recorder calls for a part of the module that it is recording
-    # For `traced`: (owner, name, value) of each attribute on which its form rests.
-    settings: tuple[tuple[Any, str, Any], ...] = ()
-
-    def __init__(self, module: nn.Module, settings: Collection[str] = ()) -> None:
-        self.library = Library()
-        super().__init__(module)
-        owners = [module, *module.children()] if settings else []
-        owners += [vars(each)["config"] for each in owners if hasattr(vars(each).get("config"), "__dict__")]
-        self.settings = tuple(
-            (each, name, vars(each)[name]) for each in owners for name in settings if name in vars(each)
-        )
 
     def _attach(self) -> None:
         super()._attach()
@@ -50,12 +37,12 @@ class Replayed(Replacement):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            is_current = self.current() and all(getattr(owner, name) == value for owner, name, value in self.settings)
-            return self.traced(*args, **kwargs) if is_current else self.own(*args, **kwargs)
+            return self.traced(*args, **kwargs)
         outcome = self._replayer(self, args, kwargs)
         return outcome[0] if outcome else self.as_written(*args, **kwargs)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Under `torch.compile`, where no program can run."""
         return self.own(*args, **kwargs)
 
     def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +52,9 @@ class Replayed(Replacement):
         return self._replayer.last is not None
 
     def obstacle(self) -> str | None:
-        """Why its last call ran as written, or why `describe` may no longer hold."""
-        if self._replayer.calls and not self.was_replayed():
-            return f"it ran as written, since {self._replayer.reason}"
-        is_stale = not self.current() and type(self).describe is not Replayed.describe
-        return "its code has changed since kernelize" if is_stale else None
+        """Why its last call ran as written."""
+        is_missed = self._replayer.calls and not self.was_replayed()
+        return f"it ran as written, since {self._replayer.reason}" if is_missed else None
 
     def describe(self) -> str:
         replayer = self._replayer
@@ -77,6 +62,21 @@ class Replayed(Replacement):
             return "replayed, when it is called" if self.kind == "layer" else "replayed, by itself or with its layer"
         missed = f"; {replayer.misses} of {replayer.calls} calls ran as written, the last since {replayer.reason}"
         return f"replayed as {', '.join(replayer.last.ops) or 'torch calls'}" + missed * bool(replayer.misses)
+
+
+class Formed(Replayed):
+    """A module that came down to an op when `kernelize` saw it. Whether it still does is asked anew."""
+
+    def share(self, library: Library) -> None:
+        super().share(library)
+        self._present = Present(self.module, self.question, library.shelf(type(self.module)).answers)
+
+    def question(self) -> Question[Any]:
+        raise NotImplementedError
+
+    def present(self) -> Any:
+        """Its form as it stands, or None."""
+        return self._present.form
 
 
 @stored

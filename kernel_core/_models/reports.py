@@ -15,7 +15,7 @@ from .._specs import as_json
 from .._tables import as_text
 from ..stored import stored
 from .freezing import gains
-from .replayed import Replayed
+from .replayed import Formed, Replayed
 
 
 @stored
@@ -78,7 +78,10 @@ def report(model: nn.Module) -> ModelReport:
     for name, module in modules.items():
         kind = type(module).__name__
         for each in replacements_on(module):
-            if isinstance(each, Replayed) and module not in inlined and (obstacle := each.obstacle()):
+            obstacle = each.obstacle() if isinstance(each, Replayed) and module not in inlined else None
+            if isinstance(each, Formed) and each.present() is None:
+                obstacle = "its code has changed since kernelize"
+            if obstacle:
                 left.append(ReportEntry(name, kind, each.kind, obstacle))
                 continue
             detail = "; ".join(filter(None, (each.describe(), advice.get(module))))

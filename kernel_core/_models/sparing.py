@@ -66,13 +66,16 @@ def _heads_with_outliers(model: nn.Module, found: Found) -> Iterator[nn.Module]:
 def _reaches(model: nn.Module, found: Found, width: int) -> Iterator[Tensor]:
     """The largest value that each feature can have after the last norm, and after the last one outside the layers."""
     repeated = {each for module in model.modules() if isinstance(module, nn.ModuleList) for each in module.modules()}
-    norms = [each for module in model.modules() if isinstance(each := found.get(module), Norm) and each.form.weight]
-    norms = [each for each in norms if getattr(each.module, str(each.form.weight)).shape == (width,)]
-    for norm in {*norms[-1:], *[each for each in norms if each.module not in repeated][-1:]}:
-        gain, bias = (
-            getattr(norm.module, name).detach().float() if name else 0 for name in (norm.form.weight, norm.form.bias)
-        )
-        yield abs(gain + norm.form.offset) * width**0.5 + abs(bias)
+    norms = [module for module in reversed([*model.modules()]) if isinstance(found.get(module), Norm)]
+    for candidates in (norms, [each for each in norms if each not in repeated]):
+        for module in candidates:
+            form = found[module].present()  # type: ignore[attr-defined]
+            if form and form.weight and getattr(module, form.weight).shape == (width,):
+                gain, bias = (
+                    getattr(module, name).detach().float() if name else 0 for name in (form.weight, form.bias)
+                )
+                yield abs(gain + form.offset) * width**0.5 + abs(bias)
+                break
 
 
 def _is_too_far(reach: Tensor, weight: Tensor) -> bool:

@@ -36,10 +36,13 @@ def what_goes_unseen(code: CodeType) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def catches(code: CodeType) -> bool:
-    """Whether it has an `except` clause, or `contextlib.suppress`."""
-    names = _names(code)
-    return "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in pairwise(names) or "suppress" in code.co_names
+def caught_by(code: CodeType) -> frozenset[str]:
+    """The class that each `except` clause names. It is "" for a clause that names none or many, and for `suppress`."""
+    found = {""} if "suppress" in code.co_names else set()
+    for before, each in pairwise(dis.get_instructions(code)) if "PUSH_EXC_INFO" in _names(code) else ():
+        if each.opname == "CHECK_EXC_MATCH" or (before.opname, each.opname) == ("PUSH_EXC_INFO", "POP_TOP"):
+            found.add(before.argval if before.opname == "LOAD_GLOBAL" else "")
+    return frozenset(found)
 
 
 @lru_cache(maxsize=1024)

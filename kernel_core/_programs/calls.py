@@ -37,6 +37,7 @@ _DTYPES = dict(
     float=torch.float32, double=torch.float64, half=torch.float16, bfloat16=torch.bfloat16, long=torch.int64,
     int=torch.int32, bool=torch.bool,
 )  # fmt: skip
+_WRITES = ("setitem", "copy", "fill", "zero", "index_copy", "index_add", "scatter", "scatter_add", "index_put")
 CASTS = frozenset({"to", "type", "type_as", *_DTYPES})
 READS_VALUES = "reads a tensor's values"
 
@@ -229,8 +230,7 @@ def _written(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
         node = call(graph, getattr(FUNCTIONS, plain), args, kwargs)
         if node.dtype == target.dtype and node.shape == target.shape:
             return Rebound([node])
-    known = ("setitem", "copy", "fill", "zero", "index_copy", "index_add", "scatter", "scatter_add", "index_put")
-    if plain not in _ELEMENTWISE and plain not in known:  # it may change the tensor's metadata
+    if plain not in _ELEMENTWISE and plain not in _WRITES:  # it may change the tensor's metadata
         raise Refusal(f"calls {name}")
     node = graph.add("kept", name, fn, args, kwargs, (), None)
     if node.requires_grad and not target.requires_grad:
@@ -238,6 +238,12 @@ def _written(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     graph.write([target])
     target.is_shared = True
     return None if plain == "setitem" else target
+
+
+def never_raised(name: str, args: Args) -> set[str]:
+    """The errors that a call cannot give. Torch has all of its writes for the usual devices and dtypes."""
+    is_usual = all(each.device.type in ("cpu", "cuda") and each.dtype in _DTYPES.values() for each in nodes_in(args))
+    return {"NotImplementedError"} if is_usual and name[:-1] in _WRITES else set()
 
 
 def filled(graph: Graph, room: Node, part: Node, value: Node) -> Node:

@@ -110,7 +110,7 @@ class _Writer:
         while chain[-1].args[0] is not base:
             chain.append(chain[-1].args[0])
         whole = is_whole(node, layout)
-        copies = not whole and any(each.name == "contiguous" for each in chain)
+        copies = any(each.name == "contiguous" and not is_whole(each, layout_of(each)) for each in chain)
         if copies or (len(chain) == 1 and node.name not in ("contiguous", "narrow")) or not self._is_dense(base):
             return None
         # An op's result is contiguous by its contract, and this costs next to nothing if the kernel kept to that.

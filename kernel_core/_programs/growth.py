@@ -33,8 +33,13 @@ def _shared(form: tuple[Any, ...]) -> tuple[Any, ...]:
     return form
 
 
-def with_room(shape: tuple[int, ...], dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor for the program to fill, with a quarter to spare behind it."""
+def exact(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The first of a series, for the program to fill. A prompt's cache may never grow, so it has no room."""
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _with_room(shape: tuple[int, ...], dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """With a quarter to spare behind it."""
     length = shape[dim]
     capacity = -(-length * 5 // (4 * _STEP)) * _STEP
     buffer = torch.empty((*shape[:dim], capacity, *shape[dim + 1 :]), dtype=dtype, device=device)
@@ -61,13 +66,14 @@ def grown(table: dict[Any, Tensor], key: Any, shape: tuple[int, ...], dim: int) 
         start = old.storage_offset() // strides[dim]
         end = start + shape[dim]
         fits = end <= room.capacity <= 2 * shape[dim] + _STEP
-        if fits and not holders_of(old, storage) and (not old.is_inference() or torch.is_inference_mode_enabled()):
+        is_seen = holders_of(old, storage) or (old.is_cpu and storage.is_shared())  # by another process
+        if fits and not is_seen and (not old.is_inference() or torch.is_inference_mode_enabled()):
             if room.filled > end:  # it was cropped
                 old.as_strided((*shape[:dim], room.filled - start, *shape[dim + 1 :]), strides).narrow(
                     dim, past, room.filled - start - past
                 ).zero_()
             room.filled = end
             return old.as_strided(shape, strides)
-    new = with_room(shape, dim, old.dtype, old.device)
+    new = _with_room(shape, dim, old.dtype, old.device)
     new.narrow(dim, 0, past).copy_(old)
     return new

@@ -192,7 +192,13 @@ def _rotated_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
 
 
-@means(op("rope"))
+def _whole_rope(graph: Graph, x: Node, cos: Node, sin: Node) -> Node | None:
+    """To the op, a table of one column means that one pair turns. Here it would be broadcast."""
+    is_whole = all(each.ndim and 2 * each.shape[-1] == x.shape[-1] for each in (cos, sin))
+    return graph.op(OPS["rope"], (x, cos, sin), {}) if is_whole else None
+
+
+@means(_whole_rope)
 def _half_by_half(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)

@@ -18,7 +18,7 @@ from .._selection.ranking import ranking
 from .._torch import any_autocast
 from . import calls
 from .graph import Graph, Node, nodes_in, roots
-from .growth import grown, with_room
+from .growth import exact, grown
 from .idioms import IDIOMS
 from .matching import Matcher, Pattern, family
 from .patterns import Outline, outlines
@@ -127,9 +127,7 @@ def _appended(graph: Graph, node: Node) -> Node | None:
         return None
     if identical(new.shape[dim], 0):
         return None
-    fn, args = (
-        (grown, (*old[0].place, node.shape, dim)) if old else (with_room, (node.shape, dim, node.dtype, node.device))
-    )
+    fn, args = (grown, (*old[0].place, node.shape, dim)) if old else (exact, (node.shape, node.dtype, node.device))
     room = graph.add("pure", "room", fn, args, {}, node.shape, node.dtype, node.device)
     return calls.filled(graph, room, narrow(graph, room, dim, node.shape[dim] - new.shape[dim], new.shape[dim]), new)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from .._errors import ArgumentError
 from .._ops.parameters import REQUIRED, Parameter
 from .graph import Graph, Node, Refusal, ancestors, nodes_in, roots
+from .order import is_row_major, order_shows
 from .patterns import BodyRecorder, Outline, Wild
 from .sizes import Size, identical, settled
 from .views import layout_of
@@ -148,7 +149,7 @@ class Matcher:
             replacing = None
         new, graph.nodes = graph.nodes, nodes
         graph.restore(state)
-        if replacing and self._is_safe(anchor, replacing, set(new)):
+        if replacing and self._is_safe(anchor, replacing, set(new)) and self._keeps_order(replacing):
             graph.replace(replacing, new, anchor)
             return True
         graph.sizes.undo(mark)
@@ -172,6 +173,9 @@ class Matcher:
         ):
             return False
         return self.graph.live(replacing).isdisjoint(each for each in inside if each.name in _COSTLY)
+
+    def _keeps_order(self, replacing: Mapping[Node, Node]) -> bool:
+        return all(is_row_major(self.graph, each) for each in order_shows(self.graph) if each in replacing)
 
     def rewrite(self, pattern: Pattern, anchor: Node) -> bool:
         """Replaces one match whose first result is `anchor`, or a view of it."""

@@ -29,7 +29,7 @@ from .._calling.dispatch import entry_point
 from .._ops.op import OPS, Op
 from .._torch import METHODS, is_tensor_function
 from . import calls
-from .bytecode import catches, identifies
+from .bytecode import caught_by, identifies
 from .containers import CONTAINERS, call_method, entry
 from .functions import STAND_INS, copy_of
 from .graph import mapped
@@ -299,9 +299,10 @@ class Recorder(Wrapping):
         operands, options = mapped((args, kwargs), self.operand)
         if name is None and fn.__name__ in QUESTIONS:
             return QUESTIONS[fn.__name__](*operands, **options)
-        if self.graph.effects and _callers(catches):  # it could not run afresh, to meet the error itself
-            self.refuse("may catch a call's error after a write or a draw")
         name = name or self._guarded(calls.name_of, fn)
+        # It could not run afresh, to meet the error itself.
+        if self.graph.effects and _callers(lambda code: bool(caught_by(code) - calls.never_raised(name, operands))):
+            self.refuse("may catch a call's error after a write or a draw")
         if name == "contiguous" and _callers(identifies):
             self.refuse("may ask whether a tensor was contiguous")
         result = self._guarded(self.add_call, fn, operands, options, name)

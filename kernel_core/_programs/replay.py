@@ -1,5 +1,6 @@
 """Finding the program that serves a call, and making one if none does."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from .watch import Watch, prefetch_for
 _MOST_RECORDINGS = 48  # of one class
 _MOST_STALE = 2
 _MOST_BINDINGS = 12  # of one module
+_FAILED = "a call in it failed"
 _RESTLESS = "what its code reads changes from call to call"
 
 
@@ -48,6 +50,7 @@ class _Allowance:
 class _Shelf:
     recordings: tuple[tuple[Any, Recording], ...] = ()  # each with its state, the latest first
     allowance: _Allowance = field(default_factory=lambda: _Allowance(price=128, saved=32))
+    answers: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_RECORDINGS))  # what its modules come down to
 
     def put(self, state: Any, recording: Recording) -> None:
         """One whose globals have changed keeps the old ones alive, but serves again if they are changed back."""
@@ -93,7 +96,7 @@ class Replayer:
         self._allowance = _Allowance(price=8, saved=128)
         self.calls = self.misses = 0
         self.last: Recording | None = None  # that served the last call
-        self.reason: str | None = None  # for the last call that none did
+        self.reason = _FAILED  # for the last call that none did
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._rejoined(module, args, kwargs) if within_autograd() else self._replay(module, args, kwargs)
@@ -124,7 +127,7 @@ class Replayer:
         if self._bindings[:1] and self._bindings[0].recording is not recording:
             self._bindings = tuple(sorted(self._bindings, key=lambda each: each.recording is not recording))
         if outcome is REFUSED:
-            return self._missed(recording.refusal or "a call in it failed")
+            return self._missed(recording.refusal or _FAILED)
         self.last = recording
         return outcome
 

@@ -20,13 +20,18 @@ def buffers(cache):
     return [each.untyped_storage() for layer in cache.layers for each in (layer.keys, layer.values)]
 
 
+def decoding(model, ids, **options):
+    """The cache of all the ids, of which the last came in a step of its own."""
+    return model(ids[:, -1:], cache=model(ids[:, :-1], **options).cache).cache
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "phi3"])
 @pytest.mark.parametrize("given", [False, True])
 def test_the_cache_grows_in_place(given, family, mode, build, ids):
     model = kc.kernelize(build(family))
     with mode():
-        cache = model(ids, cache=transformers.DynamicCache() if given else None).cache
+        cache = decoding(model, ids, cache=transformers.DynamicCache() if given else None)
         before = [each.data_ptr() for each in buffers(cache)]
         for _ in range(5):
             model(ids[:, :1], cache=cache)
@@ -47,7 +52,7 @@ HOLDS = {
 @pytest.mark.parametrize("hold", HOLDS)
 def test_what_a_caller_kept_of_an_earlier_step_shares_nothing_with_the_cache(hold, mode, build, ids):
     def run(model):
-        cache = model(ids).cache
+        cache = decoding(model, ids)
         held = HOLDS[hold](cache.layers[0].keys)
         model(ids[:, :1], cache=cache)
         held.neg_()
@@ -63,7 +68,7 @@ def test_a_saved_cache_holds_its_values_and_zeros(build, ids):
     model = kc.kernelize(build())
     litter = [torch.full((2, 64, 8), 7.0) for _ in range(100)]  # what the allocator will hand out next
     del litter
-    cache = model(ids).cache
+    cache = decoding(model, ids)
     cache.crop(-4)
     model(ids[:, :1], cache=cache)
     torch.save(cache, file := io.BytesIO())
@@ -71,6 +76,25 @@ def test_a_saved_cache_holds_its_values_and_zeros(build, ids):
     for layer, storage in zip(loaded.layers, buffers(loaded)[::2], strict=True):
         assert layer.keys.shape[2] == 5
         assert torch.empty(0).set_(storage).count_nonzero() == layer.keys.count_nonzero()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_prompts_cache_is_contiguous_and_saves_as_safetensors(family, build, batch):
+    from safetensors.torch import load, save
+
+    def run(model):
+        layer = model(batch["input_ids"]).cache.layers[1]
+        return load(save({"keys": layer.keys, "values": layer.values}))
+
+    assert_close(run(kc.kernelize(build(family))), run(build(family)), **CLOSE)
+
+
+def test_a_cache_that_another_process_may_see_is_left_as_it_is(build, ids):
+    model = kc.kernelize(build())
+    cache = decoding(model, ids)
+    cache.layers[0].keys.share_memory_()
+    model(ids[:, :1], cache=cache)
+    assert not cache.layers[0].keys.is_shared()
 
 
 def test_memory_is_bounded_and_given_back(build):
@@ -81,7 +105,7 @@ def test_memory_is_bounded_and_given_back(build):
     assert all(each.nbytes() <= 2 * cache.layers[0].keys.nbytes + 1024 for each in buffers(cache))
 
     model = kc.kernelize(build())
-    cache = model(long).cache
+    cache = decoding(model, long)
     assert all(each.nbytes() <= 1.3 * cache.layers[0].keys.nbytes for each in buffers(cache))
     cache.crop(-2900)
     model(long[:, :1], cache=cache)
@@ -141,7 +165,7 @@ def emptied(cache):
 def test_a_cache_that_is_edited_or_copied_continues_right_and_spoils_no_tensor_handed_out(edit, build, batch):
     def run(model):
         ids = batch["input_ids"]
-        cache = model(ids, cache=transformers.DynamicCache()).cache
+        cache = decoding(model, ids, cache=transformers.DynamicCache())
         held = cache.layers[1].values
         edited = edit(cache)
         first = model(ids[:, 2:4], cache=edited).logits
@@ -154,7 +178,7 @@ def test_a_cache_that_is_edited_or_copied_continues_right_and_spoils_no_tensor_h
 def test_one_cache_passes_between_kinds_of_call_and_inference_mode(build, ids):
     def run(model):
         with torch.inference_mode():
-            cache = model(ids).cache
+            cache = decoding(model, ids)
         modes = [{}, dict(output_hidden_states=True), {}, {}]
         return [model(ids[:, :2], cache=cache, **mode).logits for mode in modes]
 
@@ -166,7 +190,7 @@ def test_a_kernel_that_fails_part_way_leaves_the_cache_as_it_was(build, ids):
         raise ZeroDivisionError
 
     model = kc.kernelize(build())
-    cache = model(ids).cache
+    cache = decoding(model, ids)
     with kc.use(kernels=kc.Kernel("gated_activation", broken)), pytest.raises(ZeroDivisionError):
         model(ids[:, :1], cache=cache)
     assert_close(model(ids[:, :2], cache=cache).logits, model(torch.cat((ids, ids[:, :2]), 1)).logits[:, 8:], **CLOSE)

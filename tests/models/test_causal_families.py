@@ -16,8 +16,10 @@ built = pytest.importorskip("tests.models.tiny").built
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
 ALL = list(transformers.AutoModelForCausalLM._model_mapping._model_mapping)
-REPLAYED = ["llama", "gemma3_text", "phi3", "gpt_neox", "gpt2", "cohere2", "olmo2", "opt", "bloom", "gptj", "falcon"]
-AS_WRITTEN = ["mixtral", "mamba"]
+REPLAYED = [
+    "llama", "gemma3_text", "phi3", "gpt_neox", "gpt2", "cohere2", "olmo2", "opt", "bloom", "gptj", "falcon", "mamba",
+]  # fmt: skip
+AS_WRITTEN = ["mixtral"]
 WINDOWS = {r"sliding_window(_size)?|window_size|attention_chunk_size": 6}
 
 

@@ -308,3 +308,15 @@ def test_like_layers_are_told_apart_by_their_ids(kind, copied):
     model = kc.kernelize(torch.nn.ModuleDict(dict(layers=layers)))
     assert_close([each(X) for each in layers], [X * 2, X * 3, X * 2])
     assert sum(each.detail == "replayed as torch calls" for each in kc.report(model).replaced) == 3
+
+
+def test_a_table_of_one_column_is_broadcast_and_is_no_partial_rotation(twins):
+    def code(m, x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+    stock, model = twins(code)
+    for width in (2, 1):
+        arguments = X[None], torch.rand(3, width), torch.rand(3, width)
+        assert_close(model(*arguments), stock(*arguments))
+        assert ("rope" in model.status()) == (width == 2)
