@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import kernel_core as kc
 
+from .generating import speeds, through_generate, weight_bytes
 from .harness import describe_machine, machine, table
-from .models import speeds, through_generate, weight_bytes
 
 PROMPT = 256
 # SmolLM2-135M's. An MLP without a gate is wider, and heads without groups take their share from it, so that each model

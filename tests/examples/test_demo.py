@@ -36,7 +36,7 @@ def run_demo(root):
 def test_the_demo_answers_with_the_trained_model(root):
     output = run_demo(root)
     assert output.count("capital of France is Paris") == 4
-    assert "fast route" in output
+    assert "replayed as attention_block, mlp_block" in output
     assert output.count("MB   prompt") == 4
 
 

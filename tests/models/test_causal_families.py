@@ -16,9 +16,7 @@ built = pytest.importorskip("tests.models.tiny").built
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
 ALL = list(transformers.AutoModelForCausalLM._model_mapping._model_mapping)
-REPLAYED = [
-    "llama", "gemma3_text", "phi3", "gpt_neox", "gpt2", "cohere2", "olmo2", "opt", "bloom", "gptj", "falcon", "mamba",
-]  # fmt: skip
+REPLAYED = ["llama", "gemma3_text", "phi3", "gpt_neox", "gpt2", "cohere2", "olmo2", "opt", "bloom", "gptj", "falcon"]
 AS_WRITTEN = ["mixtral"]
 WINDOWS = {r"sliding_window(_size)?|window_size|attention_chunk_size": 6}
 
@@ -68,6 +66,11 @@ def test_a_family_gives_the_stock_logits_and_tokens(family):
     model, expected = stock(family)
     assert model, expected
     assert bool(layers_as_written(model, expected)) == (family in AS_WRITTEN)
+
+
+def test_a_state_space_model_does_too():
+    """Its layer makes a module on each call, which cannot be replayed once Dynamo has patched `Module.__init__`."""
+    assert all("ClassInstantier" in each for each in layers_as_written(*stock("mamba")))
 
 
 @pytest.mark.skipif(not os.environ.get("KC_ALL_CASES"), reason="it takes minutes; KC_ALL_CASES=1 runs it")
