@@ -81,14 +81,16 @@ _NORM_LINEAR: Samples = {
     **_norm_samples(_linear_sample),
     **{
         f"a bias and {each}": lambda t, each=each: _linear_sample(t, 3, bias=t(72), activation=each)
-        for each in ("silu", "gelu", "gelu_tanh")
+        for each in ("silu", "gelu", "gelu_tanh", "relu")
     },
+    "NaN through relu": lambda t: _linear_sample(t, 3, x=having(t(3, 40), nan, (1, 39)), activation="relu"),
     "transposed weights": lambda t: _linear_sample(t, 3, weight=t(40, 72, scale=0.15).T),
     "weights of another dtype": lambda t: _linear_sample(t, 3, weight=t(72, 40, scale=0.15, dtype=t.other)),
     **sized("outputs", lambda t, n: _linear_sample(t, 2, 33, n), (0, 1, 17, 129)),
 }
 _GATED: Samples = {
     "a gate": lambda t: _gated_sample(t, 1, activation="gelu_tanh"),
+    "a gate with relu": lambda t: _gated_sample(t, 3, activation="relu"),
     "a gate and biases": lambda t: _gated_sample(t, 35, bias=t(72), gate_bias=t(144)[::2]),
 }
 
@@ -119,7 +121,7 @@ def norm_linear(
     norm_bias: Floats | None = None,
     eps: float = 1e-6,
     offset: float = 0.0,
-    activation: Activation | None = None,
+    activation: Literal[Activation, "relu"] | None = None,
     gate_weight: Matrix | None = None,
     gate_bias: Floats | None = None,
     quantize_input: bool = False,
@@ -134,7 +136,10 @@ def norm_linear(
     if activation is None:
         return out
     if gate_weight is not None:
-        return ops.gated_activation(project(normed, gate_weight, gate_bias, quantize_input), out, activation)
+        gate = project(normed, gate_weight, gate_bias, quantize_input)
+        return functional.relu(gate) * out if activation == "relu" else ops.gated_activation(gate, out, activation)
+    if activation == "relu":
+        return functional.relu(out)
     if activation == "silu":
         return functional.silu(out)
     return functional.gelu(out, approximate="tanh" if activation == "gelu_tanh" else "none")

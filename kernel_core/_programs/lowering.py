@@ -113,7 +113,20 @@ def _attention(graph: Graph, node: Node) -> Node | None:
         k, v = (narrow(graph, each, 2, 0, q.shape[2]) for each in (k, v))
     if not (node.kwargs["enable_gqa"] or k.shape[1] == q.shape[1]):
         return None
-    return graph.op(OPS["attention"], (q, k, v, mask), dict(causal=bool(causal), scale=node.kwargs["scale"]))  # type: ignore[no-any-return]
+    scale = node.kwargs["scale"]
+    if type(scale) is float and (unscaled := _unscaled(graph, q)):
+        q, scale = unscaled[0], scale * unscaled[1]
+    return graph.op(OPS["attention"], (q, k, v, mask), dict(causal=bool(causal), scale=scale))  # type: ignore[no-any-return]
+
+
+def _unscaled(graph: Graph, q: Node) -> tuple[Node, float] | None:
+    """Queries without the factor that they got before they were split into heads, and that factor."""
+    if q.kind == "view" and q.name in ("view", "reshape", "permute") and (inner := _unscaled(graph, q.args[0])):
+        source, factor = inner
+        return permute(graph, source, q.args[1]) if q.name == "permute" else reshape(graph, source, q.shape), factor
+    if q.kind == "pure" and q.name == "mul" and not graph.written and type(factor := q.args[-1]) is float:
+        return (q.args[0], factor) if 0 < factor < 1 and q.args[0].dtype == q.dtype else None
+    return None
 
 
 def _appended(graph: Graph, node: Node) -> Node | None:

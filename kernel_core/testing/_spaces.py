@@ -246,7 +246,7 @@ SPACES = {
         {"one token, long cache": (1, 4700)},
         {"a long prompt": (270, 270)},
     ),
-    "norm_linear": _products(_norm_linear, dict(_NORMED, activation=(None, *_ACTIVATIONS), gated=_FLAG)),
+    "norm_linear": _products(_norm_linear, dict(_NORMED, activation=(None, *_ACTIVATIONS, "relu"), gated=_FLAG)),
     "norm_qkv": _products(_norm_qkv, _NORMED),
     "linear_add": _products(_linear_add, dict(bias=_BIAS, weights=tuple(_FORMATS))),
     "low_rank_add": _products(_low_rank_add, dict(rank=(16, 3), scale=(1.0, -0.4))),

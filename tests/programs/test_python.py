@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import enum
 import functools
 import gc
@@ -320,3 +321,33 @@ def test_a_table_of_one_column_is_broadcast_and_is_no_partial_rotation(twins):
         arguments = X[None], torch.rand(3, width), torch.rand(3, width)
         assert_close(model(*arguments), stock(*arguments))
         assert ("rope" in model.status()) == (width == 2)
+
+
+def test_queries_that_were_scaled_before_attention_need_no_call_of_their_own(twins):
+    def code(m, x):
+        q, k = (each.view(2, -1, 2, 2).transpose(1, 2) for each in (m.linear(x) * 0.3, x))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, k, scale=2.0).contiguous()
+
+    stock, model = twins(code)
+    assert_close(model(X), stock(X))
+    scales = []
+    with kc.use(kernels=kc.Kernel("attention", lambda q, k, v, *, scale: scales.append(scale) or q.contiguous())):
+        model(X)
+    assert scales == [pytest.approx(0.6)]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_relu_joins_the_norm_and_the_projection_before_it(gated, twins):
+    def code(m, x):
+        normed = torch.nn.functional.layer_norm(x, (4,))
+        out = torch.relu(m.linear(normed))
+        return out * torch.nn.functional.linear(normed, m.linear.weight.T) if gated else out
+
+    def fused(**arguments):
+        seen.append((arguments["activation"], arguments["gate_weight"] is not None))
+        return contextvars.Context().run(kc.ops.norm_linear, **arguments, backend="cpu_ref")
+
+    (stock, model), seen = twins(code), []
+    with kc.use(kernels=kc.Kernel("norm_linear", fused)):
+        assert_close(model(X), stock(X))
+    assert seen == [("relu", gated)]

@@ -7,10 +7,14 @@
 namespace kc {
 namespace {
 
-enum class Activation { kSilu, kGelu, kGeluTanh };
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 inline Activation read_activation(Call& call) {
   return static_cast<Activation>(call.choice("activation", {"silu", "gelu", "gelu_tanh"}));
+}
+
+inline Activation read_activation_or_relu(Call& call) {
+  return static_cast<Activation>(call.choice("activation", {"silu", "gelu", "gelu_tanh", "relu"}));
 }
 
 // x / (1 + exp(u))
@@ -36,6 +40,8 @@ KC_INTERLEAVED void apply_gate(Activation activation, const In* gate, const In* 
         constexpr float kSlope = -1.59576912f;  // -2 sqrt(2 / pi)
         return over_one_plus_exp(x, x * polynomial(x * x, kSlope, kSlope * 0.044715f));
       });
+    case Activation::kRelu:
+      return loop([](F32 x) KC_INLINE { return max_of(splat(0.f), x); });
   }
 }
 

@@ -33,7 +33,7 @@ void norm_linear(Call& call) {
   Projection layer(call, x, "weight", "bias");
   const Source source(call, x);
   const bool is_activated = !call.is_none("activation"), is_gated = is_activated && !call.is_none("gate_weight");
-  const Activation activation = is_activated ? read_activation(call) : Activation{};
+  const Activation activation = is_activated ? read_activation_or_relu(call) : Activation{};
   const Projection gate = is_gated ? Projection(call, x, "gate_weight", "gate_bias") : layer;
   require_weight_shape(call, gate.weight, layer.weight.outputs, width(x));
   const bool may_round = call.flag("quantize_input");
