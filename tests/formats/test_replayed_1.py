@@ -1,4 +1,4 @@
-"""A pickled model whose layers are replayed. Every later release must pass these tests: never write the sample again."""
+"""A pickled model with replayed layers. Every later release must pass these tests: never write the sample again."""
 
 import hashlib
 import json
