@@ -57,11 +57,7 @@ class Replacement:
         self._attach()
 
     def _attach(self) -> None:
-        self._probed = type(self.module).forward
-
-    def current(self) -> bool:
-        """Whether the class's code is still what `kernelize` saw: users patch classes, and assign `__class__`."""
-        return type(self.module).forward is self._probed
+        """Makes what a pickle leaves out."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(self.module, *args, **kwargs)
@@ -104,13 +100,11 @@ class Replacement:
 
     def __getstate__(self) -> dict[str, Any]:
         """Attributes with a leading underscore are derived from the others."""
-        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return state if self.current() else state | {"_probed": None}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach()
-        vars(self).update(state)
         self.carry(self.registry)
 
 
@@ -123,8 +117,9 @@ class Installed(partial[Any]):
     def __new__(cls, replacement: Replacement) -> Self:
         module = replacement.module
         weight = vars(module).get("_parameters", {}).get("weight")  # pickle may not have filled the module yet
-        shape = tuple(weight.shape) if type(weight) is nn.Parameter else None
-        call = _copy_of(type(replacement).call, type(module).__qualname__, shape)
+        # Dynamo guards on the identity of each part's `forward`, so only like leaves can share their compiled code.
+        kind = tuple(weight.shape) if type(weight) is nn.Parameter else object()
+        call = _copy_of(type(replacement).call, type(module).__qualname__, kind)
         self = super().__new__(cls, MethodType(call, replacement), module)
         vars(self)["replacement"] = replacement
         if type(replacement) is Replacement:  # a whole model, whose shallow copies need its signature

@@ -3,8 +3,7 @@
 This tells which layers can be quantized, and what may stand for a module under `torch.compile`.
 """
 
-import operator
-from collections import deque
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -14,8 +13,7 @@ from torch import nn
 
 from .._layers.replacement import Mismatch
 from .._ops.op import OPS
-from .._programs.emitting import MISFITS, emit
-from .._programs.graph import Graph, Node
+from .._programs.graph import Node
 from .._programs.lowering import lower
 from .._programs.matching import Matcher
 from .._programs.proxies import Handle
@@ -23,7 +21,6 @@ from .._programs.reads import Reads, Ref, Tier
 from .._programs.recorder import Recorder
 from .._programs.recording import run_recorded
 from .._programs.sizes import Symbol
-from .._programs.watch import Watch
 from .._torch import plain_modes, unobserved
 
 _F = TypeVar("_F")
@@ -31,8 +28,9 @@ _F = TypeVar("_F")
 RANKS = (2, 3, 4)
 CHILD = object()  # marks the weight of a child that is known to be a linear layer; the node has the child's name
 _TRIALS = ((3, torch.float32), (2, torch.bfloat16), (4, torch.float16))  # each with its rank
+_CROSSED = [(rank, dtype) for rank in RANKS for _, dtype in _TRIALS]
+_PRETENDED = ("requires_grad", "device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta")
 _CPU = torch.device("cpu")
-_MOST_ANSWERS = 4  # that one module keeps watching
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,8 @@ class Question(Generic[_F]):
 class _Rehearsal(Recorder):
     """The module as it would be in another dtype, with gradients.
 
-    Given `training`, also as it would be in that mode, and without its children's hooks.
+    Given `training`, also as it would be in that mode, and without its children's hooks. Otherwise the answer must hold
+    for any call of the module as it stands, so the code may not ask what a rehearsal only pretends.
     """
 
     def __init__(
@@ -69,6 +68,16 @@ class _Rehearsal(Recorder):
         if self.training is not None and kind == "entry" and ref.tier == Tier.HELD and key[0][0] == "training":
             return self.training
         return super().read(kind, owner, ref, *key)
+
+    def _native_attribute(self, handle: Handle, name: str) -> Any:
+        if self.training is None and handle.node and name in _PRETENDED:
+            self.refuse(f"reads a tensor's {name}")
+        return super()._native_attribute(handle, name)
+
+    def _asked(self, question: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.training is None and re.search("grad|autocast|inference", question.__name__):
+            self.refuse(f"calls {question.__name__}")
+        return super()._asked(question, args, kwargs)
 
     def special(self, handle: Handle, name: str, /, *args: Any, **kwargs: Any) -> Any:
         child = self.children.get(id(handle.value)) if name == "__call__" else None
@@ -107,7 +116,7 @@ def form_of(module: nn.Module, question: Question[_F], training: bool | None = F
     failures = []
     for width in question.widths:
         forms: list[_F | None] = []
-        for rank, dtype in _TRIALS:
+        for rank, dtype in _CROSSED if training is None else _TRIALS:
             with plain_modes(gradients=True), unobserved():
                 recorder = _Rehearsal(module, dtype, training, question.linears)
                 recorder.reads = reads or recorder.reads
@@ -127,51 +136,3 @@ def form_of(module: nn.Module, question: Question[_F], training: bool | None = F
             return forms[0]
     is_refused = failures and len(failures) == len(question.widths)
     raise Mismatch(failures[-1] if is_refused else f"its code does not come down to {question.expected}")
-
-
-@dataclass(frozen=True)
-class Answer:
-    form: Any  # or None
-    holds: Callable[[], bool]  # whether the globals and classes are as they were
-    bind: Callable[..., Any]
-
-
-class Present:
-    """`form` is what the module computes as it stands, or None. Like modules try each other's `answers`."""
-
-    # Dynamo does not look into a property that is written in C. It guards on the value, so each compiled call asks.
-    form = property(operator.call)
-
-    def __init__(self, module: nn.Module, ask: Callable[[], Question[Any]], answers: deque[Answer]) -> None:
-        self._module, self._ask, self._answers = module, ask, answers
-        self._watched: list[tuple[Answer, Callable[[], bool], Callable[..., Any]]] = []
-
-    def __call__(self) -> Any:
-        for answer, holds, run in self._watched:
-            if answer.holds() and holds() and run((), {}):
-                return answer.form
-        for each in list(self._answers):
-            if self._fits(each):
-                return each.form
-        reads = Reads()
-        try:
-            form = form_of(self._module, self._ask(), None, reads)
-        except Mismatch:
-            form = None
-        if reads.lines[Tier.HELD]:  # otherwise its code was not even tried
-            self._answers.appendleft(
-                answer := Answer(form, reads.fixed.checker(), emit(Graph(), reads, [], refused=True))
-            )
-            self._fits(answer)
-        return form
-
-    def _fits(self, answer: Answer) -> bool:
-        watch = Watch()
-        try:
-            run = answer.holds() and answer.bind(watch, self._module)
-        except MISFITS:
-            return False
-        if not run or not run((), {}):
-            return False
-        self._watched = [(answer, watch.checker(), run), *self._watched][:_MOST_ANSWERS]
-        return True

@@ -43,8 +43,8 @@ def targets(
 def gains(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """The layers that `freeze=True` would give another kernel, and which."""
     paths = dict(model.named_modules(remove_duplicate=False))
-    current = [each for module in paths.values() for each in replacements_on(module) if each.current()]
-    found = {each.module: each for each in current if isinstance(each, Linear)}
+    replaced = [each for module in paths.values() for each in replacements_on(module)]
+    found = {each.module: each for each in replaced if isinstance(each, Linear) and each.present() is not None}
     spared = [paths[name] for name in vars(model).get(RECORD, Record()).skipped if name in paths]
     answers: dict[object, str | None] = {}
     for group in targets(model, found, {each for module in spared for each in module.modules()})[0]:

@@ -46,7 +46,9 @@ class Linear(Formed):
         return self.traced(*args, **kwargs) if is_packed and interception() else self.own(*args, **kwargs)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.present() is None or len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:
+        if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES:
+            return self.own(*args, **kwargs)
+        if self.traced_form() != self.transposed:
             return self.own(*args, **kwargs)
         weight: Any = self.module.weight
         bias = getattr(self.module, "bias", None)
@@ -96,7 +98,7 @@ def recognise_linear(module: nn.Module) -> Recipe | None:
 
 
 def _question(module: nn.Module) -> Question[bool]:
-    weight, bias = (getattr(module, name, None) for name in ("weight", "bias"))
+    weight, bias = map(module_tables(module)[0].get, ("weight", "bias"))
 
     def form(x: Node, out: Node) -> bool | None:
         given = arguments_of(out, "linear")

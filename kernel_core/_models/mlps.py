@@ -12,7 +12,7 @@ from .._layers.packed import frozen_floats_of
 from .._layers.replacement import Mismatch, Recipe, Replacement, replacements_on
 from .._ops.builtin.activations import Activation as Activation
 from .._programs.graph import Node
-from .._torch import ORDINARY_TYPES
+from .._torch import ORDINARY_TYPES, module_tables
 from ..stored import stored
 from .forms import CHILD, RANKS, Question, arguments_of, form_of
 from .linears import Linear
@@ -41,10 +41,13 @@ class GatedMLP(Formed):
         """An adapter has the sizes of the layer that it wraps."""
         within = [(name, each) for name, child in self.module.named_children() for each in child.modules()]
         found = [(name, each) for name, module in within for each in replacements_on(module)]
-        return _question({name: each.features() for name, each in reversed(found) if isinstance(each, Linear)})
+        plain = [
+            (name, each) for name, each in reversed(found) if module_tables(each.module)[0].get("weight") is not None
+        ]
+        return _question({name: each.features() for name, each in plain if isinstance(each, Linear)})
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, form = self.module, self.present()
+        module, form = self.module, self.traced_form()
         if len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES or x.is_nested or x.ndim not in RANKS:
             return self.own(*args, **kwargs)
         if form is None:

@@ -38,7 +38,7 @@ class Norm(Formed):
         return _question(self.module)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, form = self.module, self.present()
+        module, form = self.module, self.traced_form()
         if not form or len(args) != 1 or kwargs or type(x := args[0]) not in ORDINARY_TYPES or x.ndim not in RANKS:
             return self.own(*args, **kwargs)
         weight = getattr(module, form.weight) if form.weight else None

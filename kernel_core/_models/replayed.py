@@ -9,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from .._layers.replacement import Replacement
 from .._programs.replay import Library, Replayer
 from ..stored import stored
-from .forms import Present, Question
+from .forms import Question
+from .present import Present
 
 _registry: ContextVar[object] = ContextVar("kernel_core.recorded_registry")  # it is only ever set in a recording
 
@@ -18,7 +19,6 @@ class Replayed(Replacement):
     recorded_as = "inlined"  # what the recorder calls for a part of the module that it is recording
 
     def _attach(self) -> None:
-        super()._attach()
         self.share(vars(self).get("library") or Library())
 
     def share(self, library: Library) -> None:
@@ -76,7 +76,10 @@ class Formed(Replayed):
 
     def present(self) -> Any:
         """Its form as it stands, or None."""
-        return self._present.form
+        return self._present.form()
+
+    def traced_form(self) -> Any:
+        return self._present.traced_form()
 
 
 @stored

@@ -14,16 +14,27 @@ from .._torch import METHODS
 from .graph import Graph, Node, nodes_in
 from .sizes import identical
 
-_ALWAYS_CONTIGUOUS = frozenset(
-    {"linear", "matmul", "addmm", "softmax", "torch_layer_norm", "cat", "stack", "filled", "room", "after"}
-)
+_ALWAYS_CONTIGUOUS = frozenset({"linear", "matmul", "addmm", "softmax", "torch_layer_norm", "filled", "room", "after"})
 
 
-def _is_contiguous(node: Node) -> bool:
-    """Whatever its inputs are."""
+def _is_contiguous(graph: Graph, node: Node) -> bool:
+    """Whatever the order of its inputs is."""
     if node.name == "item":
         return bool(node.args[0].kind == "op")
+    if node.kind == "pure" and node.name in ("cat", "stack"):  # torch keeps channels last if all parts have them so
+        return node.ndim not in (4, 5) or any(_has_rows(graph, each) for each in reversed(node.inputs()))
     return node.kind == "op" or (node.kind == "pure" and node.name in _ALWAYS_CONTIGUOUS)
+
+
+def _has_rows(graph: Graph, node: Node) -> bool:
+    """Whether its last dimension is sure to be the innermost."""
+
+    def keeps_last(each: Node) -> bool:
+        if each.name == "permute":
+            return bool(each.args[1][-1] == each.ndim - 1)
+        return each.name == "scaled_dot_product_attention" or _keeps_order(graph, each)
+
+    return not identical(node.shape[-1], 1) and all(map(keeps_last, _sources(graph, [node], _is_settled)))
 
 
 def _descends(tensor: Tensor) -> bool:
@@ -31,13 +42,13 @@ def _descends(tensor: Tensor) -> bool:
     return all(left >= right for left, right in pairwise(strides))
 
 
-def _sources(nodes: list[Node], is_end: Callable[[Node], bool]) -> set[Node]:
+def _sources(graph: Graph, nodes: list[Node], is_end: Callable[[Node], bool]) -> set[Node]:
     """The nodes, and those that pass their order on to them."""
     found = set()
     while nodes:
         if (node := nodes.pop()) not in found:
             found.add(node)
-            nodes += () if _is_contiguous(node) or is_end(node) else node.inputs()
+            nodes += () if is_end(node) or _is_contiguous(graph, node) else node.inputs()
     return found
 
 
@@ -49,20 +60,20 @@ def _is_settled(node: Node) -> bool:
     return node.ndim < 2 or node.name == "contiguous"
 
 
+def _keeps_order(graph: Graph, node: Node) -> bool:
+    if _is_settled(node) or _is_contiguous(graph, node):
+        return True
+    if node.kind == "input" and node.value is not None:
+        return not node.matrix and (graph.fact(METHODS.is_contiguous, node) or graph.fact(_descends, node))
+    if node.name == "permute":
+        order = [dim for dim in node.args[1] if not identical(node.args[0].shape[dim], 1)]
+        return order == sorted(order)
+    return node.kind != "kept" and node.name != "scaled_dot_product_attention"
+
+
 def is_row_major(graph: Graph, node: Node) -> bool:
     """Whether torch is sure to lay it out in the order of its dimensions."""
-
-    def keeps_order(each: Node) -> bool:
-        if _is_settled(each) or _is_contiguous(each):
-            return True
-        if each.kind == "input" and each.value is not None:
-            return not each.matrix and (graph.fact(METHODS.is_contiguous, each) or graph.fact(_descends, each))
-        if each.name == "permute":
-            order = [dim for dim in each.args[1] if not identical(each.args[0].shape[dim], 1)]
-            return order == sorted(order)
-        return each.kind != "kept" and each.name != "scaled_dot_product_attention"
-
-    return all(map(keeps_order, _sources([node], _is_settled)))
+    return all(_keeps_order(graph, each) for each in _sources(graph, [node], _is_settled))
 
 
 def _touched(effect: Node) -> list[Node]:
@@ -76,4 +87,4 @@ def order_shows(graph: Graph) -> set[Node]:
     """The nodes whose order the code or its caller might notice."""
     # `contiguous` hides an order, but not from a write, since it may not copy.
     touched = [each for node in graph.nodes if node in graph.effects for each in _touched(node)]
-    return _sources(nodes_in(graph.outputs), _is_settled) | _sources(touched, lambda node: False)
+    return _sources(graph, nodes_in(graph.outputs), _is_settled) | _sources(graph, touched, lambda node: False)

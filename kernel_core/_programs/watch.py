@@ -49,6 +49,10 @@ class Watch:
     def item(self, items: list[Any], index: int) -> Any:
         return self.contents(items)[index]
 
+    def entries(self) -> list[tuple[dict[Any, Any], Any, Any]]:
+        """The dict, the key and the value of each."""
+        return list(self._entries.values())
+
     def checker(self) -> Callable[[], bool]:
         """A function that tells whether all that has been noted still holds."""
         tables: dict[int, list[Any]] = {}

@@ -1,7 +1,9 @@
 """Under torch.compile an op stands for a module only while the module's code comes down to it."""
 
 import copy
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -53,8 +55,8 @@ CHANGES = {
     "a new weight": (lambda m, patch: setattr(m[3], "weight", nn.Parameter(torch.arange(8.0))), None),
     "the normalized shape": (lambda m, patch: setattr(m[3], "normalized_shape", (3, 8)), "3"),
     "another activation": (lambda m, patch: setattr(m[2], "act", nn.GELU()), None),
-    "a hook on the activation": (lambda m, patch: m[2].act.register_forward_hook(lambda _, x, out: out + 1), "2"),
-    "a dropout that trains alone": (lambda m, patch: m[2].drop.train(), "2"),
+    "a hook on the activation": (lambda m, patch: m[2].act.register_forward_hook(lambda _, x, out: out + 1), None),
+    "a dropout that trains alone": (lambda m, patch: m[2].drop.train(), None),
 }
 
 
@@ -75,3 +77,67 @@ def test_a_change_after_the_first_compiled_call_takes_effect_and_is_reported(nam
     assert_close(compiled(X), other(X))
     for each in (model, copy.deepcopy(model)):
         assert [entry.name for entry in kc.report(each).left if "has changed" in entry.detail] == [stale] * bool(stale)
+
+
+def with_a_wide_epsilon(model, x):
+    model[0].options["eps"] = model[1].eps = 3.0
+    return model(x)
+
+
+def with_another_activation(model, x):
+    model[2].act = model[2].drop
+    return model(x)
+
+
+@pytest.mark.parametrize("step", [with_a_wide_epsilon, with_another_activation, lambda model, x: model.train()(x)])
+def test_a_change_that_compiled_code_makes_itself_takes_effect(step):
+    torch.compiler.reset()
+    assert_close(torch.compile(step, backend="eager", fullgraph=True)(kc.kernelize(stock()), X), step(stock(), X))
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda x: torch.is_grad_enabled(),
+        lambda x: x.requires_grad,
+        lambda x: not torch.is_autocast_enabled("cpu"),
+        lambda x: x.ndim != 2 or x.dtype != torch.float32,
+    ],
+)
+def test_code_that_asks_about_the_call_is_compiled_as_written(question):
+    class Asking(Norm):
+        def forward(self, x):
+            return super().forward(x) if question(x) else -x
+
+    torch.compiler.reset()
+    compiled = torch.compile(kc.kernelize(nn.Sequential(Asking())), backend="eager", fullgraph=True)
+    with torch.autocast("cpu"):
+        assert_close(compiled(X[0]), -X[0])
+
+
+def test_neither_many_settings_nor_many_layers_reach_the_limit_of_compilations():
+    torch.compiler.reset()
+    model = kc.kernelize(nn.Sequential(*(stock() for _ in range(10))))
+    for layer in model:
+        layer.compile(backend="eager", fullgraph=True)
+    assert_close(model(X), nn.Sequential(*[stock()] * 10)(X), rtol=1e-3, atol=1e-3)
+
+    norm, other = kc.kernelize(stock()[0]), stock()[0]
+    norm.compile(backend="eager", fullgraph=True)
+    for eps in range(1, 12):
+        norm.options["eps"] = other.options["eps"] = eps / 10
+        assert_close(norm(X), other(X))
+
+
+def test_a_report_neither_holds_nor_runs_a_part():
+    model = kc.kernelize(stock())
+    kc.report(model)
+    old = weakref.ref(model[2].up)
+    model[2].up = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 16))
+    nn.utils.parametrizations.spectral_norm(model[2].gate.train())
+    model[2].down.weight = None
+    before = copy.deepcopy(model.state_dict())
+    assert {"2.gate", "2.down"} <= {each.name for each in kc.report(model).left}
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    gc.collect()
+    assert old() is None

@@ -16,6 +16,10 @@ def attended(x):
     return functional.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3)
 
 
+def last(x):
+    return x.permute(0, 3, 1, 2)
+
+
 def zeroed(x, view):
     view(x)[::2] = 0
     return x.sum(-1).contiguous()
@@ -29,6 +33,7 @@ CODES = {
     "a dropout": lambda m, x: functional.dropout(normed(x.transpose(1, 2)), 0.5).contiguous(),
     "a result of attention": lambda m, x: attended(x).transpose(1, 2),
     "a result of a norm": lambda m, x: normed(x) + 1,
+    "a join with channels last": lambda m, x: torch.cat([functional.silu(last(x)) * last(x).cos(), last(x)], 1),
     "a copy of the input": lambda m, x: x.transpose(1, 2).contiguous().transpose(1, 2),
     "a copy of a result": lambda m, x: m.linear(x).transpose(1, 2).contiguous().transpose(1, 2),
 }
