@@ -31,10 +31,14 @@ class Mismatch(Exception):
     """Why a module is left alone."""
 
 
-@lru_cache(maxsize=1024)
-def _copy_of(function: FunctionType, *kind: object) -> FunctionType:
-    """Dynamo keeps its compiled versions, and their limit, per code object. So each kind of module gets its own."""
+def _copy_of(function: FunctionType) -> FunctionType:
+    """Dynamo keeps its compiled versions, and their limit, per code object."""
     return FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
+
+
+@lru_cache(maxsize=1024)
+def _shared_copy_of(function: FunctionType, *kind: object) -> FunctionType:
+    return _copy_of(function)
 
 
 @stored
@@ -118,8 +122,9 @@ class Installed(partial[Any]):
         module = replacement.module
         weight = vars(module).get("_parameters", {}).get("weight")  # pickle may not have filled the module yet
         # Dynamo guards on the identity of each part's `forward`, so only like leaves can share their compiled code.
-        kind = tuple(weight.shape) if type(weight) is nn.Parameter else object()
-        call = _copy_of(type(replacement).call, type(module).__qualname__, kind)
+        own: Any = type(replacement).call
+        is_leaf = type(weight) is nn.Parameter
+        call = _shared_copy_of(own, type(module).__qualname__, tuple(weight.shape)) if is_leaf else _copy_of(own)
         self = super().__new__(cls, MethodType(call, replacement), module)
         vars(self)["replacement"] = replacement
         if type(replacement) is Replacement:  # a whole model, whose shallow copies need its signature

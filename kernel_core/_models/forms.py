@@ -128,7 +128,8 @@ def form_of(module: nn.Module, question: Question[_F], training: bool | None = F
                 finally:
                     recorder.release()
             for guard, is_held in recorder.graph.sizes.guards.items():
-                recorder.reads.require(guard, Tier.HELD if is_held else Tier.FIXED)
+                if is_held:  # the others are about the rehearsal's own input
+                    recorder.reads.require(guard, Tier.HELD)
             if forms[-1] is None or forms[-1] != forms[0]:
                 break
         else:

@@ -39,12 +39,12 @@ class GatedMLP(Formed):
 
     def question(self) -> Question[MLPForm]:
         """An adapter has the sizes of the layer that it wraps."""
-        within = [(name, each) for name, child in self.module.named_children() for each in child.modules()]
-        found = [(name, each) for name, module in within for each in replacements_on(module)]
-        plain = [
-            (name, each) for name, each in reversed(found) if module_tables(each.module)[0].get("weight") is not None
-        ]
-        return _question({name: each.features() for name, each in plain if isinstance(each, Linear)})
+        features: dict[str, tuple[int, int]] = {}
+        for name, child in self.module.named_children():
+            for each in (each for module in child.modules() for each in replacements_on(module)):
+                if isinstance(each, Linear) and module_tables(each.module)[0].get("weight") is not None:
+                    features.setdefault(name, each.features())
+        return _question(features)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
         module, form = self.module, self.traced_form()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._layers.replacement import Mismatch
-from .._programs.emitting import MISFITS, emit
+from .._programs.emitting import bound_to, emit
 from .._programs.graph import Graph, leaves
 from .._programs.reads import Reads, Tier
 from .._programs.watch import ABSENT, Watch
@@ -87,12 +87,11 @@ class Present:
 
     def _bound(self, answer: _Answer) -> tuple[Watch, Callable[[], bool]] | None:
         watch = Watch()
-        try:
-            run = answer.holds() and answer.bind(watch, self._module)
-        except MISFITS:
+        run = bound_to(self._module, answer.bind, watch) if answer.holds() else None
+        if run is None or not run((), {}):
             return None
         holds = watch.checker()
-        return (watch, lambda: answer.holds() and holds() and bool(run((), {}))) if run and run((), {}) else None
+        return watch, lambda: answer.holds() and holds() and bool(run((), {}))
 
 
 def _is_plain(value: Any) -> bool:

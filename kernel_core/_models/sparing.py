@@ -10,7 +10,7 @@ from .._layers.replacement import RECORD, Record, Replacement
 from .._transformers.parts import adapters, declared_layers, task_heads, vocabulary_layers
 from .._transformers.recognition import is_pretrained
 from .linears import Linear
-from .norms import Norm
+from .norms import Norm, NormForm
 
 Found = Mapping[nn.Module, Replacement]
 
@@ -66,16 +66,18 @@ def _heads_with_outliers(model: nn.Module, found: Found) -> Iterator[nn.Module]:
 def _reaches(model: nn.Module, found: Found, width: int) -> Iterator[Tensor]:
     """The largest value that each feature can have after the last norm, and after the last one outside the layers."""
     repeated = {each for module in model.modules() if isinstance(module, nn.ModuleList) for each in module.modules()}
-    norms = [module for module in reversed([*model.modules()]) if isinstance(found.get(module), Norm)]
-    for candidates in (norms, [each for each in norms if each not in repeated]):
-        for module in candidates:
-            form = found[module].present()  # type: ignore[attr-defined]
-            if form and form.weight and getattr(module, form.weight).shape == (width,):
-                gain, bias = (
-                    getattr(module, name).detach().float() if name else 0 for name in (form.weight, form.bias)
-                )
-                yield abs(gain + form.offset) * width**0.5 + abs(bias)
-                break
+    norms = [each for module in model.modules() if isinstance(each := found.get(module), Norm)]
+
+    def last_of(candidates: list[Norm]) -> Iterator[tuple[nn.Module, NormForm]]:
+        for norm in reversed(candidates):
+            form = norm.present()
+            if form and form.weight and getattr(norm.module, form.weight).shape == (width,):
+                yield norm.module, form
+                return
+
+    for module, form in {*last_of(norms), *last_of([each for each in norms if each.module not in repeated])}:
+        gain, bias = (getattr(module, name).detach().float() if name else 0 for name in (form.weight, form.bias))
+        yield abs(gain + form.offset) * width**0.5 + abs(bias)
 
 
 def _is_too_far(reach: Tensor, weight: Tensor) -> bool:

@@ -12,6 +12,7 @@ from .graph import Graph, Node, roots
 from .reads import Reads, Ref, Tier
 from .sizes import Size, identical, text
 from .views import is_whole, layout_of
+from .watch import Watch
 
 REFUSED: Any = object()
 CLASS = object()  # in a dict that stands for an object that the code made and kept, the key of its class
@@ -209,3 +210,11 @@ def emit(graph: Graph, reads: Reads, inputs: list[Node], *, refused: bool) -> Ca
     names: dict[str, Any] = reads.names | dict(REFUSED=REFUSED, MISFITS=MISFITS, is_final=is_final)
     exec(compile("\n".join(source), _FILE, "exec"), names)
     return names["bind"]  # type: ignore[no-any-return]
+
+
+def bound_to(module: object, bind: Callable[..., Any], watch: Watch) -> Callable[..., Any] | None:
+    """The `run` of what `emit` gave, or None if the module is not built as the recorded one was."""
+    try:
+        return bind(watch, module)  # type: ignore[no-any-return]
+    except MISFITS:
+        return None

@@ -17,7 +17,7 @@ from .._torch import (
     without_saved_tensor_hooks,
 )
 from ..stored import stored
-from .emitting import MISFITS, REFUSED
+from .emitting import REFUSED, bound_to
 from .recording import Recording, record
 from .watch import Watch, prefetch_for
 
@@ -159,10 +159,7 @@ class Replayer:
 
 def _bound(state: Any, recording: Recording, module: Any) -> _Binding | None:
     watch = Watch()
-    try:
-        run = recording.holds() and recording.bind(watch, module)
-    except MISFITS:  # it is not built as the recorded one was
-        return None
+    run = recording.holds() and bound_to(module, recording.bind, watch)
     return _Binding(state, recording.tables, recording.holds, watch.checker(), run, recording) if run else None
 
 
