@@ -365,7 +365,9 @@ def test_many_replaced_modules_compile_each_by_itself():
     assert len(graphs) == 30
 
 
-@pytest.mark.parametrize("name", ["a new epsilon", "another activation", "functional.silu", "the norm's class"])
+@pytest.mark.parametrize(
+    "name", ["a new epsilon", "another activation", "the activation's class", "functional.silu", "the norm's class"]
+)
 def test_a_compiled_model_obeys_changes_too(name, build, ids, monkeypatch):
     model = kc.kernelize(build(use_cache=False))
     (CHANGES[name] if name in CHANGES else functools.partial(PATCHES[name], patch=monkeypatch))(model)
