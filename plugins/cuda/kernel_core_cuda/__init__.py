@@ -25,7 +25,7 @@ def provides_backend() -> kc.Backend:
 def kernel_for_op(op: kc.Op) -> list[kc.Kernel]:
     from kernel_core_triton import declare_kernels
 
-    from ._targets import target_of
+    from ._targets import RUN_ON_HARDWARE, target_of
 
     # Ampere is the oldest that Triton supports, and the first with bfloat16.
-    return declare_kernels(op.name, target_of, blas="cublas", capability=((8, 0), None))
+    return declare_kernels(op.name, target_of, "cublas", RUN_ON_HARDWARE, capability=((8, 0), None))

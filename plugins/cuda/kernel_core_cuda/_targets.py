@@ -6,8 +6,9 @@ from functools import cache
 import torch
 from kernel_core_triton import Target, Tile, Tuning
 
-# Add an architecture once `make gpu` has passed on it, and say so in docs/gpu.md. Its first uses then go unchecked.
-RUN_ON_HARDWARE: frozenset[str] = frozenset()
+# Add the entry that `make gpu` prints once it has passed on a card, and say so in docs/gpu.md. That architecture's first
+# uses then go unchecked, and the kernels that it lists go ahead of torch's.
+RUN_ON_HARDWARE: dict[str, set[str]] = {}
 
 # Every card from Ampere on offers at least this: GeForce and workstation cards, Jetson, and whatever comes next.
 _COMMON = Tuning(
@@ -50,7 +51,7 @@ _HOPPER = replace(
     int8_matmul={**_COMMON.int8_matmul, 129: Tile(128, 128, 128, warps=8, stages=3)},
     quantized_linear={**_COMMON.quantized_linear, 65: Tile(128, 128, 64, warps=8, stages=3)},
 )
-_FAMILIES = {"sm_80": _A100, "sm_87": _A100, "sm_90": _HOPPER, "sm_100": _HOPPER, "sm_103": _HOPPER}
+_FAMILIES = {"sm_80": _A100, "sm_90": _HOPPER, "sm_100": _HOPPER, "sm_103": _HOPPER}
 
 
 def target_for(arch: str, processors: int) -> Target:

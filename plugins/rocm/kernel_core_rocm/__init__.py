@@ -25,6 +25,6 @@ def provides_backend() -> kc.Backend:
 def kernel_for_op(op: kc.Op) -> list[kc.Kernel]:
     from kernel_core_triton import declare_kernels
 
-    from ._targets import target_of
+    from ._targets import RUN_ON_HARDWARE, target_of
 
-    return declare_kernels(op.name, target_of, blas="rocblas", features=["matrix_cores"])
+    return declare_kernels(op.name, target_of, "rocblas", RUN_ON_HARDWARE, features=["matrix_cores"])

@@ -1,6 +1,7 @@
 """The architectures that are tested without hardware, and each plugin's own kernels pointed at one of them."""
 
 import importlib
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -10,12 +11,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kernel_core as kc
 
-# The processors of an A100, H100, B200, RTX 4090, MI250X (one die), MI300X, MI355X and RX 7900 XTX.
+# The processors of an A100, H100, B200, B300, RTX 4090, RTX 5090, MI250X (one die), MI300X, MI355X and RX 7900 XTX.
 PROCESSORS = {
     "sm_80": 108,
     "sm_90": 132,
     "sm_100": 148,
+    "sm_103": 160,
     "sm_89": 128,
+    "sm_120": 170,
     "gfx90a": 110,
     "gfx942": 304,
     "gfx950": 256,
@@ -40,7 +43,8 @@ def kernel_names(backend: str, op: str) -> list[str]:
 
 def _with_a_gpus_nan(kernel: kc.Kernel) -> kc.Kernel:
     """Torch's fused CPU attention turns a short row of NaN into zeros, so its plain one stands in for the GPU's."""
-    return replace(kernel, fn=sdpa_kernel(SDPBackend.MATH)(kernel.fn)) if kernel.name == "sdpa" else kernel
+    computes = kernel.name == "sdpa" and os.environ.get("TRITON_INTERPRET") == "1"
+    return replace(kernel, fn=sdpa_kernel(SDPBackend.MATH)(kernel.fn)) if computes else kernel
 
 
 def register_on_the_cpu(arch: str) -> str:

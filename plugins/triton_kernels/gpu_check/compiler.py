@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,8 +24,10 @@ from . import cards, models
 # Their time is the time to move their tensors. The others take a few values for each row, or feed matrix units.
 MEMORY_BOUND = {
     *("norm_forward", "norm_backward", "norm_row_sums", "softmax_forward", "softmax_backward", "gated_forward"),
-    *("gated_backward", "rotate", "cross_entropy_forward", "cross_entropy_backward", "quantized_decode"),
+    *("gated_backward", "rotate", "cross_entropy_forward", "cross_entropy_backward", "project"),
+    "turn_and_store",
 }
+_FEW_LOADS = 32  # of single 16-bit values, such as biases
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,12 @@ class Binary:
     spilled: int  # bytes, or on AMD registers
     shared: int
     wide_loads: bool
+    narrow_loads: int
     matrix_units: bool
 
 
 def stub_driver(arch: str) -> list[Any]:
-    """From now on, a launch compiles for `arch` and runs nothing. The list receives each launch's compiled kernel."""
+    """From now on, a launch compiles for `arch` and runs nothing. The list receives the binaries of each new plan."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -48,16 +51,24 @@ def stub_driver(arch: str) -> list[Any]:
     target = GPUTarget(
         "cuda" if nvidia else "hip", int(arch[3:]) if nvidia else arch, cards.target_for(arch).tuning.warp_size
     )
+    utils = SimpleNamespace(
+        get_device_properties=lambda _: {"max_shared_mem": 2**30}, load_binary=lambda *_: (0, 0, 0, 0, 2**30)
+    )
     driver = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        launcher_cls=lambda *_: lambda *_: None,
+        utils=utils,
     )
     triton.runtime.driver.set_active(driver)
     run = triton.JITFunction.run
 
-    def compile_only(self: Any, *args: Any, **options: Any) -> None:
-        launched.append(run(self, *args, **options | {"warmup": True}))
+    def noting(self: Any, *args: Any, **options: Any) -> Any:
+        launched.append(run(self, *args, **options))
+        return launched[-1]
 
-    triton.JITFunction.run = compile_only
+    triton.JITFunction.run = noting
     os.environ["KERNEL_CORE_GPU_CHECK"] = "debug"
     return launched
 
@@ -73,15 +84,16 @@ def inspected(kernel: Any) -> Binary:
             usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         text, registers, spilled = kernel.asm["ptx"], _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
         wide = r"ld\.global[\w.:]*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global.*0x10"
+        narrow = r"ld\.global(\.[\w:]+)*(?<!v[24])\.b16"
         matrix = r"\b(wgmma\.mma_async|mma\.sync|tcgen05\.mma)"
     else:
         text = kernel.asm["amdgcn"]
         registers, spilled = _number(r"\.vgpr_count:\s*(\d+)", text), _number(r"\.vgpr_spill_count:\s*(\d+)", text)
         spilled = spilled or _number(r"\.private_segment_fixed_size:\s*(\d+)", text)
         wide, matrix = r"(global|buffer)_load_(dwordx4|b128)", r"\bv_(mfma|wmma)"
-    return Binary(
-        kernel.name, threads, registers, spilled, shared, bool(re.search(wide, text)), bool(re.search(matrix, text))
-    )
+        narrow = r"(global|buffer)_load_(ushort|u16|d16|short)"
+    loads = bool(re.search(wide, text)), len(re.findall(narrow, text))
+    return Binary(kernel.name, threads, registers, spilled, shared, *loads, bool(re.search(matrix, text)))
 
 
 def _number(pattern: str, text: str) -> int:
@@ -122,12 +134,37 @@ def _extras(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
     def spec(*shape: int) -> kc.TensorSpec:
         return kc.TensorSpec(shape, dtype=dtype, requires_grad=True)
 
-    table, zero = replace(spec(2048, 32), requires_grad=False), kc.TensorSpec((1, 1), dtype=torch.int32)
+    def fixed(*shape: int) -> kc.TensorSpec:
+        return kc.TensorSpec(shape, dtype=dtype)
+
+    def turned(outputs: int, inputs: int) -> kc.TensorSpec:
+        return kc.TensorSpec((outputs, inputs), (1, outputs), dtype)
+
+    centring = dict(norm="layer", norm_weight=fixed(768), norm_bias=fixed(768))
+    table, zero = fixed(2048, 32), kc.TensorSpec((1, 1), dtype=torch.int32)
     calls: dict[str, dict[str, Any]] = {
         "rms_norm of Llama-3-405B": dict(x=spec(2048, 16_384), weight=spec(16_384)),
         "layer_norm of MT-NLG": dict(x=spec(2048, 20_480), weight=spec(20_480), bias=spec(20_480)),
         "softmax of scores": dict(x=spec(8, 12, 512, 512)),
         "rope of GPT-J": dict(x=spec(1, 16, 2048, 256), cos=table, sin=table, interleaved=True),
+        "norm_linear of GPT-2": dict(
+            x=fixed(1, 768), weight=turned(3072, 768), bias=fixed(3072), activation="gelu_tanh", **centring
+        ),
+        "norm_linear of GPT-2 in int8": dict(
+            x=fixed(1, 768), weight=kc.QuantizedSpec((3072, 768)), bias=fixed(3072), activation="gelu", **centring
+        ),
+        "linear_add of GPT-2": dict(
+            x=fixed(1, 3072), weight=turned(768, 3072), residual=fixed(1, 768), bias=fixed(768)
+        ),
+        "quantized_linear of 4096 x 4096": dict(x=fixed(1, 4096), weight=kc.QuantizedSpec((4096, 4096), 4)),
+        "cached_attention of Gemma 3": dict(
+            q=fixed(1, 4, 1, 256),
+            **dict.fromkeys("kv", fixed(1, 1, 1, 256)),
+            **dict.fromkeys(("keys", "values"), fixed(1, 1, 300, 256)),
+            **dict.fromkeys(("cos", "sin"), fixed(1, 1, 128)),
+            **dict.fromkeys(("q_norm", "k_norm"), fixed(256)),
+            offset=1.0,
+        ),
         "quantized_matmul with zeros": dict(
             a=kc.TensorSpec((512, 768), dtype=torch.int8),
             b=kc.TensorSpec((768, 3072), dtype=torch.int8),
@@ -166,6 +203,7 @@ def faults(binary: Binary, workload: models.Workload, arch: str) -> list[str]:
         "needs too much shared memory": binary.shared > cards.target_for(arch).tuning.shared_memory,
         "has too many threads": binary.threads > 512,
         "has no 16-byte load": needs_wide and not binary.wide_loads,
+        "loads many single values": binary.name in ("attend", "project") and binary.narrow_loads > _FEW_LOADS,
         "uses no matrix unit": needs_matrix and not binary.matrix_units,
     }
     return [fault for fault, present in found.items() if present]
@@ -180,7 +218,7 @@ def main() -> int:
     launched, backend = stub_driver(options.arch), cards.register_on_the_cpu(options.arch)
     seen, unfit = set(), 0
     for label, workload in matrix(everything=options.all):
-        with kc.use(disable=[f"{backend}/sdpa"]):  # so that the tiled kernel is compiled for plain attention too
+        with kc.use(disable=[f"{backend}/sdpa", f"{backend}/torch", "parts"]):  # which go ahead of Triton's kernels
             chosen = kc.explain(workload.op, **workload.specs, backend=backend).chosen
         if workload.op == "linear" or chosen is None or not re.search(options.only, label):
             continue

@@ -4,6 +4,9 @@
 import inspect
 import os
 import sys
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -69,40 +72,80 @@ def _mend_arithmetic(interpreter: Any, bfloat16_arithmetic: bool) -> None:
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.create_dot, builder.create_masked_load = create_dot, create_masked_load
     builder.create_maxnumf = lambda self, left, right: binary(self, left, right, np.fmax)  # drops NaN, as a GPU does
-    interpreter.ReduceOps.min_max = lambda self, values, **_: self.to_tensor(
-        np.fmax.reduce(values.handle.data, axis=self.axis, keepdims=self.keep_dims), values.dtype
-    )
+
+    def min_max(self: Any, values: Any, val_reduce_op: Any, **_: Any) -> Any:
+        extreme = np.fmax if "max" in val_reduce_op.__name__ else np.fmin
+        return self.to_tensor(extreme.reduce(values.handle.data, axis=self.axis, keepdims=self.keep_dims), values.dtype)
+
+    interpreter.ReduceOps.min_max = min_max
 
 
 def _replace_the_launch(interpreter: Any) -> None:
     """Triton's own copies every storage, and patches the language again at each call of a helper."""
     import triton.language as tl
+    from triton.backends.compiler import BaseBackend
+    from triton.runtime import driver
+    from triton.runtime.jit import KernelParam
+    from triton.runtime.jit import native_specialize_impl as specialize
 
     builder, backwards = interpreter.interpreter_builder, [False]
     for function in (tl.standard.cdiv.fn, lambda: None):
         function.__globals__.setdefault("tl", tl)
         interpreter._patch_lang(function)
-    # As in the compiler, a constant times a tensor is a tensor.
-    times = tl.constexpr.__mul__
-    tl.constexpr.__mul__ = lambda self, other: other * self.value if type(other) is tl.tensor else times(self, other)
-    signatures: dict[Any, list[tuple[str, bool]]] = {}
+    # As in the compiler, arithmetic of a constant and a tensor gives a tensor.
+    for name in ("add", "sub", "mul", "floordiv"):
+        own, reflected = getattr(tl.constexpr, f"__{name}__"), f"__r{name}__"
 
-    def run(self: Any, *args: Any, grid: tuple[int], warmup: bool, debug: bool = False, **options: Any) -> None:
-        if self not in signatures:
-            parameters = inspect.signature(self.fn).parameters.values()
-            signatures[self] = [(each.name, each.annotation is tl.constexpr) for each in parameters]
-        exempt = self.kwargs.get("do_not_specialize") or ()
-        values = []
-        for index, (name, constant) in enumerate(signatures[self]):
-            value = args[index] if index < len(args) else options[name]
-            values.append(value if constant else argument(value, name not in exempt))
+        def mixed(self: Any, other: Any, own: Any = own, reflected: str = reflected) -> Any:
+            return getattr(other, reflected)(self.value) if type(other) is tl.tensor else own(self, other)
+
+        setattr(tl.constexpr, f"__{name}__", mixed)
+
+    @cache
+    def parameters(kernel: Any) -> list[KernelParam]:
+        exempt, declared = kernel.kwargs.get("do_not_specialize") or (), inspect.signature(kernel.fn).parameters
+        return [KernelParam(index, each, name in exempt, False) for index, (name, each) in enumerate(declared.items())]
+
+    def run(self: Any, *args: Any, grid: tuple[int], warmup: bool, debug: bool = False, **options: Any) -> Any:
+        args += tuple(options.pop(each.name) for each in self.params[len(args) :])
+        if not warmup:
+            return execute(self, grid[0], args, debug)
+        dtypes = tuple(getattr(each, "dtype", None) for each in args)
+        return binary(self, specialized(self, args), dtypes, debug, *options.items())
+
+    def specialized(kernel: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """By the compiler's own rules."""
+        return tuple(
+            value if each.is_constexpr else specialize(BaseBackend, value, False, not each.do_not_specialize, True)
+            for each, value in zip(kernel.params, args, strict=True)
+        )
+
+    @cache
+    def binary(kernel: Any, assumed: tuple[Any, ...], dtypes: tuple[Any, ...], debug: bool, *options: Any) -> Any:
+        """Like a compiled kernel, it takes addresses. It refuses what a real one would get wrong."""
+
+        def start(programs: int, *given: Any) -> None:
+            pairs = zip(given[8:], dtypes, strict=True)
+            args = tuple(each if dtype is None else _Pointer(each, dtype) for each, dtype in pairs)
+            found = specialized(kernel, args)
+            if found != assumed and str(found) != str(assumed).replace("i64", "i32"):  # wide integers hold narrow ones
+                raise TypeError(f"a binary that assumes {assumed} was given {found}")
+            execute(kernel, programs, args, debug)
+
+        return type("Binary", (), dict(run=staticmethod(start), function=0, packed_metadata=(), name=kernel.__name__))()
+
+    def execute(kernel: Any, programs: int, args: tuple[Any, ...], debug: bool) -> None:
+        values = [
+            value if each.is_constexpr else argument(value, not each.do_not_specialize)
+            for each, value in zip(kernel.params, args, strict=True)
+        ]
         builder.options = interpreter.InterpreterOptions(debug=debug, sanitize_overflow=False)
-        builder.set_grid_dim(grid[0], 1, 1)
+        builder.set_grid_dim(programs, 1, 1)
         # A GPU runs programs in any order. Conformance repeats each call, so a result that depends on it fails.
         backwards[0] = not backwards[0]
-        for program in range(grid[0])[:: -1 if backwards[0] else 1]:
+        for program in range(programs)[:: -1 if backwards[0] else 1]:
             builder.set_grid_idx(program, 0, 0)
-            self.rewrite()(*values)
+            kernel.rewrite()(*values)
 
     def argument(value: Any, specialized: bool) -> Any:
         if isinstance(value, tuple):
@@ -115,5 +158,16 @@ def _replace_the_launch(interpreter: Any) -> None:
             return tl.constexpr(1)
         return interpreter._implicit_cvt(value)
 
+    interpreter.InterpretedFunction.params = property(parameters)
     interpreter.InterpretedFunction.run = run
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    driver.set_active(SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0))
+
+
+@dataclass
+class _Pointer:
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address

@@ -95,6 +95,20 @@ def workloads(
     yield of("quantized_matmul", "int8", a=a, b=b, a_scale=a_scale, b_scale=b_scale)
     yield of("quantized_matmul", "float", a=fixed((tokens, model.width)), b=b, b_scale=b_scale)
 
+    new = spec(
+        (1, model.key_heads, tokens, model.dim),
+        (tokens * model.key_heads * model.dim, model.dim, model.key_heads * model.dim, 1),
+    )
+    tables = dict.fromkeys(("cos", "sin"), fixed((1, tokens, model.dim // 2)))
+    caching = dict(q=q, k=new, v=new, keys=cache, values=cache, **tables, causal=True, softcap=model.softcap)
+    yield of("cached_attention", **caching)
+    for label, matrix in {"dense": fixed, "int4": partial(kc.QuantizedSpec, bits=4)}.items() if tokens <= 4 else ():
+        queries, shared = (matrix((count * model.dim, model.width)) for count in (model.heads, model.key_heads))
+        up, down = matrix((model.inner, model.width)), matrix((model.width, model.inner))
+        yield of("norm_qkv", label, x=x, q_weight=queries, k_weight=shared, v_weight=shared, norm_weight=vector)
+        yield of("norm_linear", label, x=x, weight=up, norm_weight=vector, activation=model.activation, gate_weight=up)
+        yield of("linear_add", label, x=inner, weight=down, residual=x)
+
 
 def made(specs: dict[str, Any], tensor: Callable[[str, kc.TensorSpec], torch.Tensor]) -> dict[str, Any]:
     """The call's arguments, with `tensor(name, spec)` for each tensor and for each part of a quantized weight."""

@@ -1,7 +1,8 @@
 """Every kernel's limits. Declaring, explaining and choosing import no Triton."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 
 import kernel_core as kc
 
-from . import _probes
-from ._first_use import GuardedLauncher
+from . import _fused_attention
+from ._guard import Guard
 from ._target import Target
 from ._through_torch import declare_torch_routes
 
@@ -39,6 +40,22 @@ def _few_rows(call: kc.Call) -> str | None:
     return _indexable(call)
 
 
+def _projections(quantized: bool, call: kc.Call) -> str | None:
+    weights = [each for name, each in call.items() if name.endswith("weight") and each and name != "norm_weight"]
+    if (
+        len({(each.bits, each.group_size) if _is_quantized(each) else (each.dtype, each.strides) for each in weights})
+        > 1
+    ):
+        return "the weights differ in format"
+    if _is_quantized(weights[0]) != quantized:
+        return f"is for {'quantized' if quantized else 'dense'} weights"
+    return _few_rows(call)
+
+
+def _is_quantized(weight: object) -> bool:
+    return isinstance(weight, kc.QuantizedSpec)
+
+
 def _heads_fit(call: kc.Call) -> str | None:
     if max(call["q"].shape[3], call["v"].shape[3]) > _LARGEST_HEAD:
         return f"a head has more than {_LARGEST_HEAD} features"
@@ -57,45 +74,78 @@ class _Declared:
     op: str
     name: str
     launcher: str  # in `_kernels`
-    probe: _probes.Probe  # its parameters are the kernel's
-    trains: bool = False
     accepts: Callable[[kc.Call], str | None] = _indexable
     priority: int = 0
+    trains: bool = False
 
 
+# Torch's own kernels go ahead of ours, until a run on a card shows ours to be faster there.
+_TORCH, _TIMED = 2, 4
 _KERNELS = (
-    _Declared("rms_norm", "triton", "norms.rms_norm", _probes.rms_norm, trains=True),
-    _Declared("add_rms_norm", "triton", "norms.add_rms_norm", _probes.add_rms_norm, trains=True),
-    _Declared("layer_norm", "triton", "norms.layer_norm", _probes.layer_norm, trains=True),
-    _Declared("softmax", "triton", "softmax.softmax", _probes.softmax, trains=True),
-    _Declared("gated_activation", "triton", "gated_activation.gated_activation", _probes.gated, trains=True),
-    _Declared("rope", "triton", "rope.rope", _probes.rope, trains=True),
-    _Declared("cross_entropy", "triton", "cross_entropy.cross_entropy", _probes.cross_entropy, trains=True),
-    _Declared("quantized_matmul", "triton", "quantized_matmul.quantized_matmul", _probes.quantized_matmul),
-    _Declared(
-        "quantized_linear", "decode", "quantized_linear.decode", _probes.quantized_linear, accepts=_few_rows, priority=2
+    _Declared("rms_norm", "triton", "norms.rms_norm", trains=True),
+    _Declared("add_rms_norm", "triton", "norms.add_rms_norm", trains=True),
+    _Declared("layer_norm", "triton", "norms.layer_norm", trains=True),
+    _Declared("softmax", "triton", "softmax.softmax", trains=True),
+    _Declared("gated_activation", "triton", "gated_activation.gated_activation", trains=True),
+    _Declared("rope", "triton", "rope.rope", trains=True),
+    _Declared("cross_entropy", "triton", "cross_entropy.cross_entropy", trains=True),
+    _Declared("quantized_matmul", "triton", "quantized_matmul.quantized_matmul"),
+    _Declared("quantized_linear", "decode", "projections.quantized_linear", _few_rows, priority=1),
+    _Declared("quantized_linear", "tiled", "quantized_linear.tiled", _rows_indexable),
+    _Declared("attention", "decode", "attention.split", _few_queries, priority=1),
+    _Declared("attention", "tiled", "attention.tiled", _heads_fit),
+    _Declared("cached_attention", "sdpa", "cached_attention.through_torch", _fused_attention.declines, _TORCH),
+    _Declared("cached_attention", "decode", "cached_attention.split", _few_queries, priority=1),
+    _Declared("cached_attention", "tiled", "cached_attention.tiled", _heads_fit),
+    *(
+        _Declared(op, name, f"projections.{op}", partial(_projections, name == "decode"), int(name == "decode"))
+        for op in ("norm_linear", "norm_qkv", "linear_add")
+        for name in ("decode", "dense")
     ),
-    _Declared("quantized_linear", "tiled", "quantized_linear.tiled", _probes.quantized_linear, accepts=_rows_indexable),
-    # Torch's fused attention ranks between these two.
-    _Declared("attention", "decode", "attention.split", _probes.decoding_attention, accepts=_few_queries, priority=2),
-    _Declared("attention", "tiled", "attention.tiled", _probes.attention, accepts=_heads_fit),
 )
 
 
-def declare_kernels(op: str, target_of: Callable[[torch.device], Target], blas: str, **limits: Any) -> list[kc.Kernel]:
-    """A vendor's kernels for one op. `limits` are what `kc.Kernel` is told of the hardware that Triton needs."""
-    kernels = [
-        kc.Kernel(
+def declare_kernels(
+    op: str,
+    target_of: Callable[[torch.device], Target],
+    blas: str,
+    faster_on: Mapping[str, Collection[str]],
+    **limits: Any,
+) -> list[kc.Kernel]:
+    """A vendor's kernels for one op. `limits` are what `kc.Kernel` is told of the hardware that Triton needs.
+
+    `faster_on` has, by architecture, each "op/kernel" that a run there found faster than what goes ahead of it.
+    """
+    kernels = declare_torch_routes(op, blas, _TORCH, _FLOATS)
+    if op == "attention":
+        fused = Guard(op, "sdpa", "_fused_attention.attention", target_of).run
+        options: dict[str, Any] = dict(priority=_TORCH, dtypes=_FLOATS, accepts=_fused_attention.declines)
+        kernels.append(
+            kc.Kernel(op, fused, name="sdpa", differentiable=True, note="torch's fused attention", **options)
+        )
+    for each in _KERNELS:
+        if each.op != op:
+            continue
+        guard = Guard(op, each.name, f"_kernels.{each.launcher}", target_of)
+        kernel = kc.Kernel(
             op,
-            guard := GuardedLauncher(op, each.name, each.launcher, each.probe, target_of),
+            guard.run,
             name=each.name,
             priority=each.priority,
             dtypes=_FLOATS,
             gradient=guard.gradient() if each.trains else None,
+            behind_parts=each.name == "dense",  # whose products are the vendor's library's
             accepts=each.accepts,
             **limits,
         )
-        for each in _KERNELS
-        if each.op == op
-    ]
-    return kernels + declare_torch_routes(op, blas)
+        kernels.append(kernel)
+        if timed := {arch for arch, faster in faster_on.items() if f"{op}/{each.name}" in faster}:
+            rank: dict[str, Any] = dict(priority=_TIMED + each.priority, behind_parts=False)
+            kernels.append(
+                replace(kernel, name=f"{each.name}_timed", accepts=partial(_on, timed, each.accepts), **rank)
+            )
+    return kernels
+
+
+def _on(architectures: Collection[str], accepts: Callable[[kc.Call], str | None], call: kc.Call) -> str | None:
+    return accepts(call) if call.device.arch in architectures else "has not been found faster on this architecture"

@@ -1,37 +1,27 @@
 """Tensors of any rank and strides as rows, and how rows are shared among programs."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ._launch import ceil_div, power_of_two
+from ._plan import Buffer, Sizes
 from ._target import Tuning
-
-Sizes = tuple[int, ...]
 
 # Elements for each thread: two 16-byte loads of 16-bit values, both in flight before the first is used.
 _PER_THREAD = 16
 _LEAST_WARPS = 4
 
 
-def as_rows(*tensors: Tensor | None) -> tuple[Any, ...]:
+def as_rows(first: Buffer, *others: Buffer | None) -> tuple[Any, ...]:
     """For tensors that differ in their last size at most: the leading sizes, then each tensor's strides (or None).
 
     Leading dimensions are merged wherever every tensor allows, so contiguous rows cost a kernel no division.
     """
-    assert tensors[0] is not None
-    return _merged(tensors[0].shape, *[each if each is None else each.stride() for each in tensors])
-
-
-@lru_cache(maxsize=1024)
-def _merged(shape: Sizes, *strides: Sizes | None) -> tuple[Sizes | None, ...]:
+    strides = [each and each.strides for each in (first, *others)]
     present = [each for each in strides if each is not None]
     sizes: list[int] = []
     kept: list[int] = []  # of each merged run of dimensions, the innermost
-    for axis, size in enumerate(shape[:-1]):
+    for axis, size in enumerate(first.shape[:-1]):
         if size == 1:
             continue
         if kept and all(each[kept[-1]] == size * each[axis] for each in present):
@@ -39,17 +29,19 @@ def _merged(shape: Sizes, *strides: Sizes | None) -> tuple[Sizes | None, ...]:
         else:
             sizes.append(size)
             kept.append(axis)
-    merged = [each and (*([each[axis] for axis in kept] or [0]), each[-1]) for each in strides]
+    narrow = first.shape[-1] == 1  # whose stride may be anything
+    merged = [each and (*([each[axis] for axis in kept] or [0]), 1 if narrow else each[-1]) for each in strides]
     # No kernel reads the outermost size, and Triton would compile again for one that is 1 or a multiple of 16.
     return (0, *sizes[1:]), *merged
 
 
-def new_like(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+def moving_strides(tensor: Buffer) -> Sizes:
+    """Zero along a size of 1. Such a stride may grow with a cache for nothing, and would make Triton compile again."""
+    return tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True))
 
 
-def step_of(vector: Tensor | None) -> int:
-    return 0 if vector is None else vector.stride(0)
+def step_of(vector: Buffer | None) -> int:
+    return 0 if vector is None else vector.strides[0]
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,6 @@ class RowTile:
         return {"ROWS": self.rows, "BLOCK": self.block, "num_warps": self.warps, "num_stages": 1}
 
 
-@lru_cache(maxsize=1024)
 def reducing_tile(tuning: Tuning, width: int, *, roomy: bool = False, least_rows: int = 1) -> RowTile:
     """Whole rows if the registers hold them. A `roomy` kernel keeps little for each column, so twice as many fit."""
     largest = tuning.row_warps * tuning.warp_size * _PER_THREAD // least_rows
@@ -79,7 +70,6 @@ def reducing_tile(tuning: Tuning, width: int, *, roomy: bool = False, least_rows
     return RowTile(rows, block, min(tuning.row_warps, rows * block // (tuning.warp_size * _PER_THREAD)), width > block)
 
 
-@lru_cache(maxsize=1024)
 def elementwise_tile(tuning: Tuning, width: int) -> RowTile:
     """Small programs, so that even one token's row spreads over several processors."""
     elements = _LEAST_WARPS * tuning.warp_size * _PER_THREAD // 2

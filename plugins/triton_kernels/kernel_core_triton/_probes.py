@@ -1,9 +1,7 @@
-"""Small calls that resemble a user's: the same dtypes, options and widths, with few rows and values of our own.
+"""A small call in the likeness of a user's: the same dtypes, options, alignments and kinds of stride."""
 
-So they mostly run the very binary that the user's call will. Their tensors are on the CPU.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -12,21 +10,104 @@ from torch import Tensor
 
 import kernel_core as kc
 
-Calls = list[dict[str, Any]]
-Probe = Callable[..., Calls]
+from ._plan import Buffer, Codes, Sizes
 
-_ROWS = 5
-_WIDEST = 40_960  # more than two blocks of any kernel
-MATRIX_ROWS = 200  # more than one tile, and enough to choose the largest
+_NORM = "norm norm_weight:i norm_bias:i eps offset quantize_input"
+# The parameters that the kernels take, with a letter for each of a tensor's last axes. Capitals keep their size.
+_PARAMETERS = {
+    "rms_norm": "x:ni weight:i eps offset",
+    "add_rms_norm": "x:ni residual:ni weight:i eps offset",
+    "layer_norm": "x:ni weight:i bias:i eps",
+    "softmax": "x:ni dim",
+    "gated_activation": "gate:ni up:ni activation",
+    "rope": "x:nD cos:nP sin:nP interleaved",
+    "cross_entropy": "logits:ni target:n ignore_index reduction",
+    "quantized_matmul": "a:ri b:io a_scale:ri a_zero:ri b_scale:io b_zero:io",
+    "quantized_linear": "x:ri weight:oi bias:o quantize_input",
+    "linear_add": "x:ri weight:oi residual:ro bias:o quantize_input",
+    "norm_linear": f"x:ri weight:oi bias:o gate_weight:oi gate_bias:o activation {_NORM}",
+    "norm_qkv": f"x:ri q_weight:oi k_weight:pi v_weight:qi q_bias:o k_bias:p v_bias:q {_NORM}",
+    "attention": "q:bhsD k:bgkD v:bgkV mask:bhsk causal scale window softcap",
+    "cached_attention": "q:bhsD k:bgsD v:bgsD keys:bgkD values:bgkD cos:bsP sin:bsP mask:bhsk causal scale softcap "
+    "interleaved q_norm:D k_norm:D eps offset",
+}
+AXES = {op: dict(each.partition(":")[::2] for each in text.split()) for op, text in _PARAMETERS.items()}
+
+# What an axis is cut to at first: enough for more than one tile or step. Other axes get 3.
+_FIRST_SIZES = {"i": 3072, "k": 768, "n": 16, "g": 2, **dict.fromkeys("opqrs", 192)}
+_WINDOWS = (700, 100)
+_IGNORED = 127
+# Values with which an option shows in the result. No binary depends on them.
+_TELLING = {"softcap": 2.0, "ignore_index": _IGNORED, "quantize_input": False}
 
 
-def _cut(size: int, most: int) -> int:
-    """At most about `most`, and a multiple of 16 only if `size` is, since Triton compiles for that."""
-    return max(size, 1) if size <= most else most - most % 16 + size % 16
+def shrunk(op: str, given: dict[str, Any], suits: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
+    """Cuts one axis after another, as far as the call still `suits`. None if it does not even whole."""
+    given = given | {name: value for name, value in _TELLING.items() if given.get(name) is not None}
+    names = {name: _axes(AXES[op][name], each) for name, each in given.items() if isinstance(each, (Buffer, Codes))}
+    whole: dict[str, int] = {}
+    for name, axes in names.items():
+        whole |= {axis: max(size, whole.get(axis, 0)) for axis, size in zip(axes, given[name].shape, strict=True)}
+    is_prompt = whole.get("k") == whole.get("s")
+
+    def call(sizes: dict[str, int]) -> dict[str, Any]:
+        if "k" in sizes:
+            group = whole["h"] // max(whole["g"], 1)
+            sizes = sizes | dict(h=sizes["g"] * group, k=sizes["s" if is_prompt else "k"])
+        return given | {name: _resized(given[name], [sizes[axis] for axis in axes]) for name, axes in names.items()}
+
+    sizes = whole
+    if not suits(call(sizes)):
+        return None
+    for axis, size in whole.items():
+        if size > 1 and axis != "h" and not axis.isupper():
+            least = sizes["s"] if axis == "k" and size >= whole["s"] else 0  # a cache holds the new tokens
+            smaller = (sizes | {axis: each} for each in _sizes_to_try(axis, size) if each >= least)
+            sizes = next((each for each in smaller if suits(call(each))), sizes)
+    windows = [dict(window=each) for each in _WINDOWS if (given.get("window") or 0) > each]
+    return next(filter(suits, [call(sizes) | each for each in windows]), call(sizes))
+
+
+def _axes(letters: str, tensor: Buffer | Codes) -> list[str]:
+    """Axes ahead of the letters are named by their distance from the end."""
+    rank = len(tensor.shape)
+    return [letters[-place] if place <= len(letters) else f"-{place}" for place in range(rank, 0, -1)]
+
+
+def _sizes_to_try(axis: str, size: int) -> Iterator[int]:
+    """Each is a multiple of 16 only if `size` is, since Triton compiles for that."""
+    most = _FIRST_SIZES.get(axis, 3)
+    if axis == "k":  # a cache is going to grow, and its binary to stay
+        yield from (each + size % 16 for each in (most, most // 2, 96))
+    while most < size:
+        yield most if most < 16 else min(size, most + size % 16)
+        most = 16 if most < 16 else 48 if most == 16 else 2 * most
+
+
+def _resized(tensor: Buffer | Codes, sizes: list[int]) -> Buffer | Codes:
+    shape = tuple(old if old <= 1 else new for old, new in zip(tensor.shape, sizes, strict=True))
+    if isinstance(tensor, Codes):
+        return replace(tensor, shape=(shape[0], shape[1]))
+    return tensor if shape == tensor.shape else replace(tensor, shape=shape, strides=_strides_like(tensor, shape))
+
+
+def _strides_like(tensor: Buffer, shape: Sizes) -> Sizes:
+    """The same order of axes. One that follows another without a gap still does; a gap keeps its remainder by 16."""
+    strides = [min(each, 16 + each % 16) for each in tensor.strides]
+    moving = sorted((stride, axis) for axis, stride in enumerate(tensor.strides) if stride and shape[axis] > 1)
+    for (inner_stride, inner), (stride, axis) in zip(moving, moving[1:], strict=False):
+        reach = strides[inner] * shape[inner]
+        is_dense = stride == inner_stride * tensor.shape[inner]
+        strides[axis] = reach if is_dense else reach + 1 + (stride - reach - 1) % 16
+    return tuple(strides)
+
+
+def elements(call: dict[str, Any]) -> int:
+    return sum(prod(each.shape) for each in call.values() if isinstance(each, (Buffer, Codes)))
 
 
 class Draw:
-    """Seeded values in the dtype of a user's tensor. Torch's own random state is left alone."""
+    """Seeded values. Torch's own random state is left alone."""
 
     def __init__(self) -> None:
         self._generator = torch.Generator("cpu").manual_seed(0)
@@ -34,101 +115,41 @@ class Draw:
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
-    def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=self._generator, device="cpu")
+    def _integers(self, low: int, high: int, count: int) -> Tensor:
+        return torch.randint(low, high, (count,), generator=self._generator, device="cpu")
 
-    def __call__(self, like: Tensor | None, *shape: int) -> Any:
-        if like is None:
-            return None
+    def call(self, probe: dict[str, Any], device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its arguments on the CPU, and copies on the device that lie as the buffers say."""
+        ours, theirs = dict(probe), dict(probe)
+        for name, each in probe.items():
+            if isinstance(each, Codes):
+                values = self.normal(*each.shape) * max(each.shape[1], 1) ** -0.5
+                ours[name] = weight = kc.quantize(values, each.bits, each.group_size)
+                parts = {part: getattr(weight, part) for part in ("codes", "scales")}
+                placed = {n: _placed(v, getattr(each, n), device).view(v.shape) for n, v in parts.items()}
+                theirs[name] = replace(weight, **placed)  # type: ignore[arg-type]
+            elif isinstance(each, Buffer):
+                memory = self._memory(name, each, probe).to(each.dtype)
+                ours[name] = memory.as_strided(each.shape, each.strides)
+                theirs[name] = _placed(memory, each, device).as_strided(each.shape, each.strides).detach()
+                theirs[name].requires_grad_(each.requires_grad)
+        return ours, theirs
+
+    def _memory(self, name: str, like: Buffer, probe: dict[str, Any]) -> Tensor:
+        count = like.span()
+        if name == "target":
+            labels = self._integers(0, min(max(probe["logits"].shape[1], 1), torch.iinfo(like.dtype).max), count)
+            labels[1::4] = _IGNORED
+            return labels
         if like.dtype == torch.bool:
-            return self.integers(0, 4, *shape) > 0
-        if not like.is_floating_point():
-            return self.integers(-128, 128, *shape).to(like.dtype)
-        return self.normal(*shape).to(like.dtype).requires_grad_(like.requires_grad)
+            return self._integers(0, 4, count) > 0
+        if not like.dtype.is_floating_point:
+            return self._integers(-128, 128, count)
+        is_matrix = name.endswith("weight") and len(like.shape) == 2
+        return self.normal(count) * (max(like.shape[1], 1) ** -0.5 if is_matrix else 1.0)
 
 
-def _width(tensor: Tensor, dim: int = -1) -> int:
-    return _cut(tensor.shape[dim] if tensor.ndim else 1, _WIDEST)
-
-
-def rms_norm(t: Draw, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Calls:
-    return [dict(x=t(x, _ROWS, _width(x)), weight=t(weight, _width(x)), eps=1e-2, offset=0.5)]
-
-
-def add_rms_norm(t: Draw, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float) -> Calls:
-    return [dict(each, residual=t(residual, _ROWS, _width(x))) for each in rms_norm(t, x, weight, eps, offset)]
-
-
-def layer_norm(t: Draw, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Calls:
-    return [dict(x=t(x, _ROWS, _width(x)), weight=t(weight, _width(x)), bias=t(bias, _width(x)), eps=1e-2)]
-
-
-def softmax(t: Draw, x: Tensor, dim: int) -> Calls:
-    last = dim in (-1, max(x.ndim - 1, 0))
-    return [dict(x=t(x, _ROWS, _width(x)), dim=-1) if last else dict(x=t(x, 2, _width(x, dim), 3), dim=1)]
-
-
-def gated(t: Draw, gate: Tensor, up: Tensor, activation: str) -> Calls:
-    return [dict(gate=t(gate, _ROWS, _width(gate)), up=t(up, _ROWS, _width(gate)), activation=activation)]
-
-
-def rope(t: Draw, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Calls:
-    pairs = min(cos.shape[-1], _width(x) // 2)
-    tables = dict(cos=t(cos, _ROWS, pairs), sin=t(sin, _ROWS, pairs))
-    return [dict(tables, x=t(x, 3, _ROWS, _width(x)), interleaved=interleaved)]
-
-
-def cross_entropy(t: Draw, logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Calls:
-    classes = _width(logits)
-    labels = t.integers(0, min(classes, 100), _ROWS).to(target.dtype)
-    labels[1] = 127
-    return [dict(logits=t(logits, _ROWS, classes), target=labels, ignore_index=127, reduction=reduction)]
-
-
-def quantized_matmul(
-    t: Draw, a: Tensor, b: Tensor, a_scale: Tensor | None, a_zero: Tensor | None, b_scale: Tensor | None,
-    b_zero: Tensor | None,
-) -> Calls:  # fmt: skip
-    rows, terms, columns = _cut(a.shape[0], MATRIX_ROWS), _cut(a.shape[1], 1100), _cut(b.shape[1], 300)
-
-    def beside(like: Tensor | None, *shape: int) -> Any:
-        sizes = (1, 1) if like is None else (1, 1, *like.shape)[-2:]
-        return t(like, *(new if old > 1 else 1 for old, new in zip(sizes, shape, strict=True)))
-
-    call = dict(a=t(a, rows, terms), b=t(b, columns, terms).T if b.stride(0) == 1 else t(b, terms, columns))
-    call |= dict(a_scale=beside(a_scale, rows, terms), a_zero=beside(a_zero, rows, terms))
-    return [dict(call, b_scale=beside(b_scale, terms, columns), b_zero=beside(b_zero, terms, columns))]
-
-
-def quantized_linear(
-    t: Draw, x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None, quantize_input: bool
-) -> Calls:
-    rows, outputs = _cut(prod(x.shape[:-1]), MATRIX_ROWS), _cut(weight.shape[0], 150)
-    inputs = _cut(weight.shape[1], 2200)
-    small = kc.quantize(t.normal(outputs, inputs) * inputs**-0.5, weight.bits, weight.group_size)
-    return [dict(x=t(x, rows, inputs), weight=small, bias=t(bias, outputs), quantize_input=False)]
-
-
-def _attending(t: Draw, keys: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Calls:
-    group, queries = max(q.shape[1] // max(k.shape[1], 1), 1), _cut(q.shape[2], 150)
-    sizes = (1, 1, 1, 1, *(() if mask is None else mask.shape))[-4:]
-    mask_shape = [new if old > 1 else 1 for old, new in zip(sizes, (1, 2 * group, queries, keys), strict=True)]
-    tensors = dict(q=t(q, 1, 2 * group, queries, q.shape[3]), k=t(k, 1, 2, keys, k.shape[3]))
-    return [dict(tensors, v=t(v, 1, 2, keys, v.shape[3]), mask=t(mask, *mask_shape), scale=None, **options)]
-
-
-def attention(
-    t: Draw, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    window: int | None, softcap: float | None,
-) -> Calls:  # fmt: skip
-    options = dict(causal=causal, window=window and 100, softcap=softcap and 2.0)
-    return _attending(t, _cut(k.shape[2], 200), q, k, v, mask, **options)
-
-
-def decoding_attention(
-    t: Draw, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    window: int | None, softcap: float | None,
-) -> Calls:  # fmt: skip
-    """A cache that grows will have its keys split later, so both ways are checked now."""
-    options = dict(causal=causal, window=window and 700, softcap=softcap and 2.0)
-    return [call for keys in (96, 800) for call in _attending(t, keys + k.shape[2] % 16, q, k, v, mask, **options)]
+def _placed(values: Tensor, like: Buffer, device: torch.device) -> Tensor:
+    """Flat, and as far from a multiple of 16 bytes as the user's tensor."""
+    lead = like.misalignment // values.itemsize
+    return values.new_empty(lead + values.numel(), device=device)[lead:].copy_(values.flatten())

@@ -1,6 +1,7 @@
 """One file for each op: its Triton kernels, and the launchers that call them. Only these files import Triton.
 
-A launcher `f` with a backward pass has two more beside it, which make its `kc.Gradient`: `f_saving` and `f_gradients`.
+A launcher drafts a call's plan (`_plan.py`). A launcher `f` with a backward pass has two more beside it, which make its
+`kc.Gradient`: `f_saving`, and `f_gradients`, whose result is a call that gives the gradients by name.
 
 Rules that every kernel keeps, since no interpreter shows their breach:
 
@@ -12,8 +13,9 @@ Rules that every kernel keeps, since no interpreter shows their breach:
 """
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
-Saved = tuple[Any, ...]  # tensors, and None in the place of those that a call lacks
+Saved = tuple[Any, ...]  # buffers, and None in the place of those that a call lacks
 Needs = Collection[str]
-Gradients = Mapping[str, Any]
+Gradients = partial[Mapping[str, Any]]

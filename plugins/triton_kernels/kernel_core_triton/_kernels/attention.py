@@ -2,19 +2,23 @@
 """Forward `attention` by online softmax: over tiles of queries or, when there are few, also over shares of the keys."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._launch import ceil_div, launch, power_of_two
-from .._target import Target, Tiles, tile_for
+from .._launch import ceil_div, power_of_two
+from .._layout import moving_strides
+from .._plan import Buffer, Draft
+from .._target import Tiles, tile_for
 from .softmax import NEVER, finite_or_zero
 
 _RESIDENT_WARPS = 8
 _MOST_SPLITS = 32
 _LEAST_KEYS_IN_A_SPLIT = 256  # fewer would not repay the launch that joins the splits
+_SCANNED = tl.constexpr(2048)  # entries of a mask's row at once
 
 
 @triton.jit
@@ -37,18 +41,32 @@ def _read_mask(mask, step, key, stored):
     return allowed, added
 
 
-@triton.jit(do_not_specialize=["bundles", "sharing", "queries", "keys", "reach", "window", "splits", "split_keys"])
+@triton.jit
+def _allowed_range(mask, step, keys):
+    """From the first key that a row of a mask allows, to past the last."""
+    first, last = tl.full([_SCANNED], 2**30, tl.int32), tl.zeros([_SCANNED], tl.int32)
+    for start in range(0, keys, _SCANNED):
+        key = start + tl.arange(0, _SCANNED)
+        allowed = _read_mask(mask, step, key, key < keys)[0]
+        first, last = tl.where(allowed, tl.minimum(first, key), first), tl.where(allowed, key + 1, last)
+    return tl.min(first), tl.max(last)
+
+
+@triton.jit(do_not_specialize=["bundles", "sharing", "queries", "keys", "reach", "window", "splits"])
 def attend(
     q, k, v, mask, out, statistics, q_strides, k_strides, v_strides, mask_strides, bundles, sharing, queries, keys,
-    mask_keys, reach, window, splits, split_keys, scale, softcap, BY_QUERY: tl.constexpr, BUNDLE: tl.constexpr,
-    DIM: tl.constexpr,
-    V_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    mask_keys, reach, window, splits, scale, softcap, BY_QUERY: tl.constexpr, MERGED: tl.constexpr,
+    BUNDLE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A tile's rows are (query, head) pairs of `BUNDLE` heads, which read their common keys once.
 
     A sample has `bundles` bundles, and `sharing` of them use one key head. The query at position p sees the keys after
     p - `window`, up to p + `reach`. With `statistics`, `out` takes each split's sums before their division.
-    A mask that is not `BY_QUERY` is one row for the whole tile.
+    A `MERGED` result has heads within queries.
+
+    A mask that is not `BY_QUERY` is one row for the whole tile, and the splits share only the range that it allows. So
+    a cache of fixed capacity has its length read on the device, and one launch, or one graph, serves every step.
     """
     tiles = tl.cdiv(queries * BUNDLE, ROWS)
     program = tl.program_id(0)
@@ -64,8 +82,16 @@ def attend(
     # Without a mask, some row sees each key in this range: nothing else is read, such as a cache's unwritten part.
     low = tl.maximum(first_row // BUNDLE + (keys - queries) - window + 1, 0)
     high = tl.minimum(tl.minimum((first_row + ROWS - 1) // BUNDLE, queries - 1) + (keys - queries) + reach + 1, keys)
-    begin = (low // KEYS + split * (split_keys // KEYS)) * KEYS
-    end = tl.minimum(begin + split_keys, high)
+    if mask is not None:
+        mask += sample * mask_strides[0] + bundle * mask_strides[1]
+        if BY_QUERY:
+            mask += query.to(tl.int64) * mask_strides[2]
+        else:
+            first, last = _allowed_range(mask, mask_strides[3], mask_keys)
+            low, high = tl.maximum(low, tl.minimum(first, keys)), tl.minimum(high, last)
+    blocks = tl.cdiv(tl.cdiv(tl.maximum(high, low), KEYS) - low // KEYS, splits)  # in each split
+    begin = (low // KEYS + split * blocks) * KEYS
+    end = tl.minimum(begin + blocks * KEYS, high)
 
     q += sample * q_strides[0] + head * q_strides[1] + query.to(tl.int64) * q_strides[2]
     asked = tl.load(q + feature * q_strides[3], live & (feature < DIM), 0.0)
@@ -74,14 +100,12 @@ def attend(
     v += sample * v_strides[0] + bundle // sharing * v_strides[1]
     k_offsets = index[:, None].to(tl.int64) * k_strides[2] + feature * k_strides[3]
     v_offsets = index[:, None].to(tl.int64) * v_strides[2] + v_feature * v_strides[3]
-    if mask is not None:
-        mask += sample * mask_strides[0] + bundle * mask_strides[1]
-        if BY_QUERY:
-            mask += query.to(tl.int64) * mask_strides[2]
 
     peak, total = tl.full([ROWS, 1], NEVER, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     sums = tl.zeros([ROWS, V_BLOCK], tl.float32)
-    for start in range(begin, end, KEYS):
+    # From zero: after the scan, Triton would lose the alignment of a loop from `begin`, and load single elements.
+    for block in range(tl.cdiv(end - begin, KEYS)):
+        start = begin + block * KEYS
         key, done = tl.multiple_of(start, KEYS) + index, tl.cast(start, tl.int64)
         wanted = ((key >= low) & (key < end))[:, None]
         # A weight of zero times NaN is NaN, so values that no row sees are not loaded, or else are cleared.
@@ -111,7 +135,10 @@ def attend(
         sums = tl.dot(weights.to(values.dtype), values, sums * fading, input_precision="ieee")
         peak = higher
 
-    place = ((sample * bundles * BUNDLE + head) * queries + query) * splits + split
+    if MERGED:
+        place = ((sample * queries + query) * bundles * BUNDLE + head) * splits + split
+    else:
+        place = ((sample * bundles * BUNDLE + head) * queries + query) * splits + split
     if statistics is None:
         sums = tl.where(total == 0.0, 0.0, sums * (1.0 / total))
     else:
@@ -134,19 +161,18 @@ def join_splits(partials, statistics, out, splits, V_DIM: tl.constexpr, V_BLOCK:
 
 
 def _attention(
-    target: Target, tiles: Tiles, most_splits: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
-    scale: float | None, window: int | None, softcap: float | None,
-) -> Tensor:  # fmt: skip
+    draft: Draft, tiles: Tiles, most_splits: int, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, causal: bool,
+    scale: float | None, window: int | None, softcap: float | None, merged: bool = False,
+) -> Buffer | partial[torch.Tensor]:  # fmt: skip
     (batch, heads, queries, dim), (_, key_heads, keys, v_dim) = q.shape, v.shape
-    out = q.new_empty((batch, heads, queries, v_dim))
+    out = draft.new((batch, queries, heads * v_dim) if merged else (batch, heads, queries, v_dim), q.dtype)
     if not out.numel() or not keys:
-        return out.zero_()
-    tile = tile_for(target.tuning.float32_attention if q.dtype == torch.float32 else tiles, max(dim, v_dim))
+        return partial(torch.Tensor.zero_, out)
+    tile = tile_for(draft.tuning.float32_attention if q.dtype == torch.float32 else tiles, max(dim, v_dim))
     bundle, mask_strides = heads // key_heads, None
     if mask is not None:
-        mask = (mask.view(torch.uint8) if mask.dtype == torch.bool else mask).expand(batch, heads, queries, keys)
-        # Strides of single elements grow with the keys for nothing, and would make Triton compile again.
-        mask_strides = tuple(stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True))
+        mask = replace(mask, dtype=torch.uint8) if mask.dtype == torch.bool else mask
+        mask_strides = moving_strides(mask.expanded((batch, heads, queries, keys)))
         if mask_strides[1]:  # a value that one head hides must not reach it by way of another
             bundle = 1
     by_query = bool(mask_strides and mask_strides[2])
@@ -154,30 +180,29 @@ def _attention(
         tile = replace(tile, columns=max(16, tile.columns // 2))
     window = keys if window is None else min(window, keys)
 
-    programs = batch * (heads // bundle) * ceil_div(queries * bundle, tile.rows)
-    span = min(keys, window + queries + tile.columns)  # a tile's range starts at a whole block of keys
-    splits = max(1, min(most_splits, 2 * target.processors // programs, span // _LEAST_KEYS_IN_A_SPLIT))
-    split_keys = ceil_div(span, splits * tile.columns) * tile.columns
-    partials, statistics, v_block = out, None, power_of_two(v_dim)
+    # The splits fill the card with one sample, so that a sample's sums do not depend on its batch.
+    programs = heads // bundle * ceil_div(queries * bundle, tile.rows)
+    span = min(keys, window + queries)
+    splits = max(1, min(most_splits, 2 * draft.target.processors // programs, span // _LEAST_KEYS_IN_A_SPLIT))
+    rows, partials, statistics, v_block = batch * heads * queries, out, None, power_of_two(v_dim)
     if splits > 1:
-        partials = q.new_empty((batch * heads * queries, splits, v_dim), dtype=torch.float32)
-        statistics = q.new_empty((batch * heads * queries, splits, 2), dtype=torch.float32)
-    launch(
-        attend, target, programs * splits, q, k, v, mask, partials, statistics, q.stride(), k.stride(), v.stride(),
-        mask_strides, heads // bundle, heads // key_heads // bundle, queries, keys, 0 if mask is None else keys,
-        0 if causal else queries, window, splits, split_keys, max(dim, 1) ** -0.5 if scale is None else scale, softcap,
-        by_query, bundle, dim, v_dim, power_of_two(dim), v_block, tile.rows, tile.columns,
-        num_warps=tile.warps, num_stages=tile.stages, **target.tuning.planning_for(max(tile.warps, _RESIDENT_WARPS)),
+        partials, statistics = draft.new((rows, splits, v_dim)), draft.new((rows, splits, 2))
+    draft.launch(
+        attend, batch * programs * splits, q, k, v, mask, partials, statistics, *map(moving_strides, (q, k, v)), mask_strides,
+        heads // bundle, heads // key_heads // bundle, queries, keys, 0 if mask is None else keys,
+        0 if causal else queries, window, splits, max(dim, 1) ** -0.5 if scale is None else scale, softcap,
+        by_query, merged and queries > 1, bundle, dim, v_dim, power_of_two(dim), v_block, tile.rows, tile.columns,
+        num_warps=tile.warps, num_stages=tile.stages, **draft.tuning.planning_for(max(tile.warps, _RESIDENT_WARPS)),
     )  # fmt: skip
     if splits > 1:
-        launch(join_splits, target, len(partials), partials, statistics, out, splits, v_dim, v_block, _MOST_SPLITS)
+        draft.launch(join_splits, rows, partials, statistics, out, splits, v_dim, v_block, _MOST_SPLITS)
     return out
 
 
-def tiled(target: Target, **arguments) -> Tensor:
-    tiles = target.tuning.attention if arguments["mask"] is None else target.tuning.masked_attention
-    return _attention(target, tiles, 1, **arguments)
+def tiled(draft: Draft, **arguments: Any) -> Any:
+    tiles = draft.tuning.attention if arguments["mask"] is None else draft.tuning.masked_attention
+    return _attention(draft, tiles, 1, **arguments)
 
 
-def split(target: Target, **arguments) -> Tensor:
-    return _attention(target, target.tuning.split_attention, _MOST_SPLITS, **arguments)
+def split(draft: Draft, **arguments: Any) -> Any:
+    return _attention(draft, draft.tuning.split_attention, _MOST_SPLITS, **arguments)

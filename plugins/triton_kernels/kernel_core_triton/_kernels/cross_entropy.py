@@ -4,14 +4,11 @@
 from functools import partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._launch import launch
-from .._layout import elementwise_tile, new_like, reducing_tile
-from .._target import Target
+from .._layout import elementwise_tile, reducing_tile
+from .._plan import Buffer, Draft
 from . import Gradients, Needs, Saved
 from .rows import load, own_tile, tile_rows
 from .softmax import peak_and_sum
@@ -74,44 +71,44 @@ def cross_entropy_backward(
 
 
 def _forward(
-    gpu: Target, logits: Tensor, labels: Tensor, ignore_index: int, reduction: str, *, keep: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    (rows, classes), new = logits.shape, partial(logits.new_empty, dtype=torch.float32)
-    losses, statistics, tile = new(rows), new((rows, 2)) if keep else None, reducing_tile(gpu.tuning, classes)
+    draft: Draft, logits: Buffer, labels: Buffer, ignore_index: int, reduction: str, *, keep: bool
+) -> tuple[Buffer, Buffer | None, Buffer | None]:
+    (rows, classes), new = logits.shape, draft.new
+    losses, statistics, tile = new((rows,)), new((rows, 2)) if keep else None, reducing_tile(draft.tuning, classes)
     # Triton drops assertions unless `debug` is set, which would also check every integer operation.
-    launch(
-        cross_entropy_forward, gpu, tile.programs(rows), logits, labels, losses, statistics, logits.stride(),
-        labels.stride(0), rows, classes, ignore_index, **tile.options, debug=True, sanitize_overflow=False,
+    draft.launch(
+        cross_entropy_forward, tile.programs(rows), logits, labels, losses, statistics, logits.strides,
+        labels.strides[0], rows, classes, ignore_index, **tile.options, debug=True, sanitize_overflow=False,
     )  # fmt: skip
     if reduction == "none":
         return losses, statistics, None
     out, count = new(()), new(()) if reduction == "mean" else None
-    launch(
-        cross_entropy_reduce, gpu, 1, losses, labels, out, count, labels.stride(0), rows, ignore_index, _LOSSES_AT_ONCE
+    draft.launch(
+        cross_entropy_reduce, 1, losses, labels, out, count, labels.strides[0], rows, ignore_index, _LOSSES_AT_ONCE
     )
     return out, statistics, count
 
 
-def cross_entropy(gpu: Target, logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
-    return _forward(gpu, logits, target, ignore_index, reduction, keep=False)[0]
+def cross_entropy(draft: Draft, logits: Buffer, target: Buffer, ignore_index: int, reduction: str) -> Buffer:
+    return _forward(draft, logits, target, ignore_index, reduction, keep=False)[0]
 
 
 def cross_entropy_saving(
-    gpu: Target, logits: Tensor, target: Tensor, ignore_index: int, reduction: str
-) -> tuple[Tensor, Saved]:
-    out, statistics, count = _forward(gpu, logits, target, ignore_index, reduction, keep=True)
+    draft: Draft, logits: Buffer, target: Buffer, ignore_index: int, reduction: str
+) -> tuple[Buffer, Saved]:
+    out, statistics, count = _forward(draft, logits, target, ignore_index, reduction, keep=True)
     return out, (logits, target, statistics, count)
 
 
 def cross_entropy_gradients(
-    gpu: Target, grads: Saved, saved: Saved, needs: Needs, ignore_index: int, **_: Any
+    draft: Draft, grads: Saved, saved: Saved, needs: Needs, ignore_index: int, **_: Any
 ) -> Gradients:
     (grad,), (logits, labels, statistics, count) = grads, saved
-    (rows, classes), logits_grad = logits.shape, new_like(logits)
-    tile = elementwise_tile(gpu.tuning, classes)
-    launch(
-        cross_entropy_backward, gpu, tile.programs(rows, classes), logits, labels, statistics, count, grad, logits_grad,
-        logits.stride(), labels.stride(0), grad.stride(0) if grad.ndim else 0, rows, classes, ignore_index,
+    (rows, classes), logits_grad = logits.shape, draft.new_like(logits)
+    tile = elementwise_tile(draft.tuning, classes)
+    draft.launch(
+        cross_entropy_backward, tile.programs(rows, classes), logits, labels, statistics, count, grad, logits_grad,
+        logits.strides, labels.strides[0], grad.strides[0] if grad.shape else 0, rows, classes, ignore_index,
         **tile.options,
     )  # fmt: skip
-    return dict(logits=logits_grad)
+    return partial(lambda logits: dict(logits=logits), logits_grad)

@@ -1,21 +1,20 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`gated_activation`. The backward pass computes the activation again, so only the inputs are kept."""
 
+from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._launch import launch
-from .._layout import as_rows, elementwise_tile, new_like
-from .._target import Target
+from .._layout import as_rows, elementwise_tile
+from .._plan import Buffer, Draft
 from . import Gradients, Needs, Saved
 from .rows import load, own_tile, row_offsets
 
 
 @triton.jit
-def _share_and_slope(gate, ACTIVATION: tl.constexpr):
+def share_and_slope(gate, ACTIVATION: tl.constexpr):
     """Each activation is `gate * share(gate)`. Gives the share and its derivative."""
     if ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
@@ -37,7 +36,7 @@ def gated_forward(
     row, column, mask = own_tile(rows, width, ROWS, BLOCK)
     gates = load(gate + row_offsets(row, sizes, gate_strides), gate_strides[-1], column, mask)
     ups = load(up + row_offsets(row, sizes, up_strides), up_strides[-1], column, mask)
-    share, _ = _share_and_slope(gates, ACTIVATION)
+    share, _ = share_and_slope(gates, ACTIVATION)
     tl.store(out + row * width + column, gates * share * ups, mask)
 
 
@@ -50,36 +49,36 @@ def gated_backward(
     gates = load(gate + row_offsets(row, sizes, gate_strides), gate_strides[-1], column, mask)
     ups = load(up + row_offsets(row, sizes, up_strides), up_strides[-1], column, mask)
     incoming = load(grad + row_offsets(row, sizes, grad_strides), grad_strides[-1], column, mask)
-    share, slope = _share_and_slope(gates, ACTIVATION)
+    share, slope = share_and_slope(gates, ACTIVATION)
     tl.store(gate_grad + row * width + column, incoming * ups * (share + gates * slope), mask)
     tl.store(up_grad + row * width + column, incoming * (gates * share), mask)
 
 
-def _elementwise(kernel: Any, target: Target, activation: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+def _elementwise(kernel: Any, draft: Draft, activation: str, inputs: list[Buffer], outputs: list[Buffer]) -> None:
     count = inputs[0].numel()
     if all(each.is_contiguous() for each in inputs):  # one long row, which is aligned whatever the width
         width, layout = count, ((0,), *[(0, 1)] * len(inputs))
     else:
         width, layout = inputs[0].shape[-1], as_rows(*inputs)
-    rows, tile = count // max(width, 1), elementwise_tile(target.tuning, width)
-    launch(
-        kernel, target, tile.programs(rows, width), *inputs, *outputs, *layout, rows, width, activation, **tile.options
+    rows, tile = count // max(width, 1), elementwise_tile(draft.tuning, width)
+    draft.launch(
+        kernel, tile.programs(rows, width), *inputs, *outputs, *layout, rows, width, activation, **tile.options
     )
 
 
-def gated_activation(target: Target, gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    out = new_like(gate)
-    _elementwise(gated_forward, target, activation, [gate, up], [out])
+def gated_activation(draft: Draft, gate: Buffer, up: Buffer, activation: str) -> Buffer:
+    out = draft.new_like(gate)
+    _elementwise(gated_forward, draft, activation, [gate, up], [out])
     return out
 
 
-def gated_activation_saving(target: Target, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Saved]:
-    return gated_activation(target, gate, up, activation), (gate, up)
+def gated_activation_saving(draft: Draft, gate: Buffer, up: Buffer, activation: str) -> tuple[Buffer, Saved]:
+    return gated_activation(draft, gate, up, activation), (gate, up)
 
 
 def gated_activation_gradients(
-    target: Target, grads: Saved, saved: Saved, needs: Needs, activation: str, **_: Any
+    draft: Draft, grads: Saved, saved: Saved, needs: Needs, activation: str, **_: Any
 ) -> Gradients:
-    gate_grad, up_grad = map(new_like, saved)
-    _elementwise(gated_backward, target, activation, [*saved, *grads], [gate_grad, up_grad])
-    return dict(gate=gate_grad, up=up_grad)
+    gate_grad, up_grad = map(draft.new_like, saved)
+    _elementwise(gated_backward, draft, activation, [*saved, *grads], [gate_grad, up_grad])
+    return partial(lambda gate, up: dict(gate=gate, up=up), gate_grad, up_grad)

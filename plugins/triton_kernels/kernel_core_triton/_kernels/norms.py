@@ -1,6 +1,7 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`rms_norm`, `add_rms_norm` and `layer_norm`: one kernel, with or without a residual and a mean."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import ceil_div, launch
-from .._layout import as_rows, new_like, reducing_tile, step_of
-from .._target import Target
+from .._launch import ceil_div
+from .._layout import as_rows, reducing_tile, step_of
+from .._plan import Buffer, Draft
 from . import Gradients, Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
@@ -162,17 +163,17 @@ def norm_backward(
 
 
 def _forward(
-    target: Target, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float,
+    draft: Draft, x: Buffer, residual: Buffer | None, weight: Buffer | None, bias: Buffer | None, eps: float,
     offset: float, centred: bool, *, keep: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+) -> tuple[Buffer, Buffer | None, Buffer | None, Buffer | None]:  # fmt: skip
     """The result, the sum with the residual and, if they are to be kept, each row's mean and reciprocal deviation."""
     width = x.shape[-1]
-    rows, tile = x.numel() // max(width, 1), reducing_tile(target.tuning, width, roomy=True)
-    out, total = new_like(x), None if residual is None else new_like(x)
-    means = x.new_empty(rows, dtype=torch.float32) if keep and centred else None
-    rstds = x.new_empty(rows, dtype=torch.float32) if keep else None
-    launch(
-        norm_forward, target, tile.programs(rows), x, residual, weight, bias, out, total, means, rstds,
+    rows, tile = x.numel() // max(width, 1), reducing_tile(draft.tuning, width, roomy=True)
+    out, total = draft.new_like(x), None if residual is None else draft.new_like(x)
+    means = draft.new((rows,)) if keep and centred else None
+    rstds = draft.new((rows,)) if keep else None
+    draft.launch(
+        norm_forward, tile.programs(rows), x, residual, weight, bias, out, total, means, rstds,
         *as_rows(x, residual), step_of(weight), step_of(bias), rows, width, eps, offset, centred, tile.wide,
         **tile.options,
     )  # fmt: skip
@@ -180,66 +181,68 @@ def _forward(
 
 
 def rms_norm_gradients(
-    target: Target, grads: Saved, saved: Saved, needs: Needs, offset: float = 0.0, **_: Any
+    draft: Draft, grads: Saved, saved: Saved, needs: Needs, offset: float = 0.0, **_: Any
 ) -> Gradients:
     """For all three norms. `extra` is the gradient of the sum with the residual."""
     x, weight, bias, means, rstds = saved
     grad, extra, width = grads[0], grads[1] if len(grads) > 1 else None, x.shape[-1]
-    rows, tile = len(rstds), reducing_tile(target.tuning, width)
+    rows, tile = rstds.numel(), reducing_tile(draft.tuning, width)
     sizes, x_strides, grad_strides, extra_strides = as_rows(x, grad, extra)
-    row_sums = x.new_empty((rows, 2), dtype=torch.float32) if tile.wide else None
+    row_sums = draft.new((rows, 2)) if tile.wide else None
     if tile.wide:
-        launch(
-            norm_row_sums, target, tile.programs(rows), x, grad, weight, means, rstds, row_sums, sizes, x_strides,
+        draft.launch(
+            norm_row_sums, tile.programs(rows), x, grad, weight, means, rstds, row_sums, sizes, x_strides,
             grad_strides, step_of(weight), rows, width, offset, **tile.options,
         )  # fmt: skip
 
     wanted, shares, blocks = ("weight" in needs, "bias" in needs), tile.programs(rows), ceil_div(width, tile.block)
     if any(wanted) and width:
-        shares = min(shares, ceil_div(target.processors * _RESIDENT_WARPS, tile.warps * blocks))
-    x_grad = new_like(x)
-    partials = [x.new_empty((shares, width), dtype=torch.float32) if each else None for each in wanted]
-    launch(
-        norm_backward, target, shares * blocks, x, grad, extra, weight, means, rstds, row_sums, x_grad, *partials,
+        shares = min(shares, ceil_div(draft.target.processors * _RESIDENT_WARPS, tile.warps * blocks))
+    x_grad = draft.new_like(x)
+    partials = [draft.new((shares, width)) if each else None for each in wanted]
+    draft.launch(
+        norm_backward, shares * blocks, x, grad, extra, weight, means, rstds, row_sums, x_grad, *partials,
         sizes, x_strides, grad_strides, extra_strides, step_of(weight), rows, width, offset, shares, **tile.options,
-        **target.tuning.planning_for(_RESIDENT_WARPS),
+        **draft.tuning.planning_for(_RESIDENT_WARPS),
     )  # fmt: skip
-    pairs = zip(partials, (weight, bias), strict=True)
-    weight_grad, bias_grad = (None if sums is None else sums.sum(0).to(like.dtype) for sums, like in pairs)
+    return partial(_by_name, x_grad, *partials, dtypes=[each and each.dtype for each in (weight, bias)])
+
+
+def _by_name(x_grad: Tensor, *partials: Tensor | None, dtypes: list[torch.dtype]) -> dict[str, Tensor | None]:
+    pairs = zip(partials, dtypes, strict=True)
+    weight_grad, bias_grad = (None if sums is None else sums.sum(0).to(dtype) for sums, dtype in pairs)
     return dict(x=x_grad, residual=x_grad, weight=weight_grad, bias=bias_grad)
 
 
 add_rms_norm_gradients = layer_norm_gradients = rms_norm_gradients
 
 
-def rms_norm(target: Target, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
-    return _forward(target, x, None, weight, None, eps, offset, False, keep=False)[0]
+def rms_norm(draft: Draft, x: Buffer, weight: Buffer | None, eps: float, offset: float) -> Buffer:
+    return _forward(draft, x, None, weight, None, eps, offset, False, keep=False)[0]
 
 
-def rms_norm_saving(
-    target: Target, x: Tensor, weight: Tensor | None, eps: float, offset: float
-) -> tuple[Tensor, Saved]:
-    out, _, _, rstds = _forward(target, x, None, weight, None, eps, offset, False, keep=True)
+def rms_norm_saving(draft: Draft, x: Buffer, weight: Buffer | None, eps: float, offset: float) -> tuple[Buffer, Saved]:
+    out, _, _, rstds = _forward(draft, x, None, weight, None, eps, offset, False, keep=True)
     return out, (x, weight, None, None, rstds)
 
 
-def add_rms_norm(target: Target, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float) -> Any:
-    return _forward(target, x, residual, weight, None, eps, offset, False, keep=False)[:2]
+def add_rms_norm(draft: Draft, x: Buffer, residual: Buffer, weight: Buffer | None, eps: float, offset: float) -> Any:
+    return _forward(draft, x, residual, weight, None, eps, offset, False, keep=False)[:2]
 
 
 def add_rms_norm_saving(
-    target: Target, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float
+    draft: Draft, x: Buffer, residual: Buffer, weight: Buffer | None, eps: float, offset: float
 ) -> tuple[Any, Saved]:
-    out, total, _, rstds = _forward(target, x, residual, weight, None, eps, offset, False, keep=True)
+    out, total, _, rstds = _forward(draft, x, residual, weight, None, eps, offset, False, keep=True)
     return (out, total), (total, weight, None, None, rstds)
 
 
-def layer_norm(target: Target, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return _forward(target, x, None, weight, bias, eps, 0.0, True, keep=False)[0]
+def layer_norm(draft: Draft, x: Buffer, weight: Buffer | None, bias: Buffer | None, eps: float) -> Buffer:
+    return _forward(draft, x, None, weight, bias, eps, 0.0, True, keep=False)[0]
 
 
 def layer_norm_saving(
-    target: Target, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Saved]:
-    out, _, means, rstds = _forward(target, x, None, weight, bias, eps, 0.0, True, keep=True)
+    draft: Draft, x: Buffer, weight: Buffer | None, bias: Buffer | None, eps: float
+) -> tuple[Buffer, Saved]:
+    out, _, means, rstds = _forward(draft, x, None, weight, bias, eps, 0.0, True, keep=True)
     return out, (x, weight, bias, means, rstds)

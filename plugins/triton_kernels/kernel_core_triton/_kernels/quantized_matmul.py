@@ -1,13 +1,15 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`quantized_matmul`. Scales and zeros are applied after the sum, unless one of them varies along it."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._launch import ceil_div, launch
-from .._target import Target, tile_for
+from .._launch import ceil_div
+from .._plan import Buffer, Draft
+from .._target import tile_for
 from .tiles import own_rows_and_columns
 
 _INT32_TERMS = 2**31 // 128**2  # so many products of int8 values may overflow
@@ -34,7 +36,7 @@ def quantized_product(
     b_zero_strides, rows, columns, terms, ROUTE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):  # fmt: skip
-    row, column = own_rows_and_columns(rows, columns, ROWS, COLUMNS)
+    row, column = own_rows_and_columns(tl.program_id(0), rows, columns, ROWS, COLUMNS)
     row, column, depth = row[:, None], column[None, :], tl.arange(0, DEPTH)
     live, inside = row < rows, column < columns
     a += row * a_strides[0] + depth[None, :].to(tl.int64) * a_strides[1]
@@ -77,21 +79,21 @@ def quantized_product(
     tl.store(out + row * columns + column, result, live & inside)
 
 
-def _broadcast_strides(tensor: Tensor | None) -> tuple[int, int] | None:
+def _broadcast_strides(tensor: Buffer | None) -> tuple[int, int] | None:
     if tensor is None:
         return None
-    (rows, columns), (down, across) = (1, 1, *tensor.shape)[-2:], (0, 0, *tensor.stride())[-2:]
+    (rows, columns), (down, across) = (1, 1, *tensor.shape)[-2:], (0, 0, *tensor.strides)[-2:]
     return down * (rows > 1), across * (columns > 1)
 
 
 def quantized_matmul(
-    target: Target, a: Tensor, b: Tensor, a_scale: Tensor | None, a_zero: Tensor | None, b_scale: Tensor | None,
-    b_zero: Tensor | None,
-) -> Tensor:  # fmt: skip
-    (rows, terms), columns, tuning = a.shape, b.shape[1], target.tuning
-    out = a.new_empty((rows, columns), dtype=torch.float32)
+    draft: Draft, a: Buffer, b: Buffer, a_scale: Buffer | None, a_zero: Buffer | None, b_scale: Buffer | None,
+    b_zero: Buffer | None,
+) -> Buffer | partial[torch.Tensor]:  # fmt: skip
+    (rows, terms), columns, tuning = a.shape, b.shape[1], draft.tuning
+    out = draft.new((rows, columns))
     if not terms:
-        return out.zero_()
+        return partial(torch.Tensor.zero_, out)
     parameters = (a_scale, a_zero, b_scale, b_zero)
     strides = [_broadcast_strides(each) for each in parameters]
     if a.dtype == torch.float32 or any(each and each[axis] for each, axis in zip(strides, (1, 1, 0, 0), strict=True)):
@@ -101,9 +103,9 @@ def quantized_matmul(
     else:
         route, tiles = "blocks", tuning.mixed_matmul
     tile = tile_for(tiles, rows)
-    launch(
-        quantized_product, target, ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns), a, b, *parameters, out,
-        a.stride(), b.stride(), *strides, rows, columns, terms, route, tile.rows, tile.columns, tile.depth,
+    draft.launch(
+        quantized_product, ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns), a, b, *parameters, out,
+        a.strides, b.strides, *strides, rows, columns, terms, route, tile.rows, tile.columns, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out

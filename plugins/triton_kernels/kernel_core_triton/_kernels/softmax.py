@@ -1,15 +1,14 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`softmax` along any dimension, and the running sum of exponentials that `cross_entropy` shares."""
 
+from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._launch import launch
-from .._layout import as_rows, new_like, reducing_tile
-from .._target import Target
+from .._layout import as_rows, reducing_tile
+from .._plan import Buffer, Draft
 from . import Gradients, Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
@@ -92,29 +91,29 @@ def softmax_backward(
         tl.store(x_grad + column.to(tl.int64) * x_grad_strides[-1], result, mask)
 
 
-def _along(kernel: Any, target: Target, dim: int, *inputs: Tensor) -> Tensor:
-    result = new_like(inputs[0])
-    tensors, least_rows = [*inputs, result], 1
-    if result.ndim == 0:
-        tensors = [each[None] for each in tensors]
-    elif dim not in (-1, result.ndim - 1):
-        tensors = [each.movedim(dim, -1) for each in tensors]
-        least_rows = _ABREAST if result.stride(dim) > 1 else 1
+def _along(kernel: Any, draft: Draft, dim: int, *inputs: Buffer) -> Buffer:
+    result = draft.new_like(inputs[0])
+    tensors, least_rows, rank = [*inputs, result], 1, len(result.shape)
+    if rank == 0:
+        tensors = [each.expanded((1,)) for each in tensors]
+    elif dim not in (-1, rank - 1):
+        tensors = [each.permuted(*[axis for axis in range(rank) if axis != dim % rank], dim) for each in tensors]
+        least_rows = _ABREAST if result.strides[dim] > 1 else 1
     width = tensors[0].shape[-1]
     rows = result.numel() // max(width, 1)
-    tile = reducing_tile(target.tuning, width, roomy=len(inputs) == least_rows == 1, least_rows=least_rows)
-    launch(kernel, target, tile.programs(rows), *tensors, *as_rows(*tensors), rows, width, tile.wide, **tile.options)
+    tile = reducing_tile(draft.tuning, width, roomy=len(inputs) == least_rows == 1, least_rows=least_rows)
+    draft.launch(kernel, tile.programs(rows), *tensors, *as_rows(*tensors), rows, width, tile.wide, **tile.options)
     return result
 
 
-def softmax(target: Target, x: Tensor, dim: int) -> Tensor:
-    return _along(softmax_forward, target, dim, x)
+def softmax(draft: Draft, x: Buffer, dim: int) -> Buffer:
+    return _along(softmax_forward, draft, dim, x)
 
 
-def softmax_saving(target: Target, x: Tensor, dim: int) -> tuple[Tensor, Saved]:
-    out = softmax(target, x, dim)
+def softmax_saving(draft: Draft, x: Buffer, dim: int) -> tuple[Buffer, Saved]:
+    out = softmax(draft, x, dim)
     return out, (out,)
 
 
-def softmax_gradients(target: Target, grads: Saved, saved: Saved, needs: Needs, dim: int, **_: Any) -> Gradients:
-    return dict(x=_along(softmax_backward, target, dim, *saved, *grads))
+def softmax_gradients(draft: Draft, grads: Saved, saved: Saved, needs: Needs, dim: int, **_: Any) -> Gradients:
+    return partial(lambda x: dict(x=x), _along(softmax_backward, draft, dim, *saved, *grads))

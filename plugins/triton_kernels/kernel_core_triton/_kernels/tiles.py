@@ -8,10 +8,10 @@ _BAND = tl.constexpr(8)
 
 
 @triton.jit
-def own_rows_and_columns(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def own_rows_and_columns(program, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Programs go down a band of row tiles before they move right, so those that run together share operands in L2."""
     per_band = _BAND * tl.cdiv(columns, COLUMNS)
-    first, place = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
+    first, place = program // per_band * _BAND, program % per_band
     height = tl.minimum(tl.cdiv(rows, ROWS) - first, _BAND)
     row = (first + place % height) * ROWS + tl.arange(0, ROWS)
     column = place // height * COLUMNS + tl.arange(0, COLUMNS)

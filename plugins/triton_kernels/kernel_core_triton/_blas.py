@@ -1,0 +1,112 @@
+"""`linear` by the vendor's library, within the op's tolerance whatever torch's settings.
+
+By default torch lets cuBLAS split a 16-bit sum and add the parts in 16 bits. Whether it does depends on the shapes, and
+the setting that forbids it belongs to the whole process. So each shape is tried once, on an input that shows it.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._launch import is_capturing, is_device_fault
+from ._reference import definition
+
+Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+_SETTINGS = {
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+}
+_MOST_SHAPES = 4096
+_UNSPLIT = 32  # inputs: one step of a matrix unit
+# Of inputs that are spread over the sum. They are exact in 16 bits, and their products with weights are not.
+_TERMS = (171 / 128, -147 / 128, 205 / 128, -187 / 128, 133 / 128)
+_routes: dict[Hashable, Route] = {}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    dtype = x.dtype
+    if dtype not in _SETTINGS or weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
+        return definition("linear")(x, weight, bias)  # type: ignore[no-any-return]
+    x = x.contiguous()  # given strided rows, torch rounds the product before it adds the bias
+    layout = weight.shape, weight.stride(), weight.data_ptr() & 15, x.data_ptr() & 15, bias is None or bias.stride()
+    key = x.shape, dtype, *layout, x.get_device(), getattr(torch.backends.cuda.matmul, _SETTINGS[dtype])
+    route = _routes.get(key)
+    if route is None:
+        if is_capturing(x.device):
+            return _rounded_once(x, weight, bias)
+        if len(_routes) >= _MOST_SHAPES:
+            _routes.clear()
+        route = _routes[key] = _route(x, weight, bias)
+    return route(x, weight, bias)
+
+
+def _route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
+    """The cheapest that keeps a sum in float32. It uses the call's own weight, since another might not fit."""
+    inputs, eps = x.shape[-1], torch.finfo(x.dtype).eps
+    # Torch's default is not to accumulate in float16: whoever turned that on asked for it.
+    is_wanted = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if is_wanted or not (x.numel() and weight.numel()) or (inputs <= _UNSPLIT and bias is None):
+        return F.linear
+    with torch.no_grad():
+        lead = x.data_ptr() % 16 // x.itemsize
+        probe = x.new_zeros(lead + x.numel())[lead:].view(x.shape)
+        places = {(inputs - 1) * index // (len(_TERMS) - 1): term for index, term in enumerate(_TERMS)}
+        for place, term in places.items():
+            probe[..., place] = term
+        terms = torch.stack([weight[:, place].float() * term for place, term in places.items()])
+        terms = terms if bias is None else torch.cat([terms, bias.float()[None]])
+        true = terms.sum(0)
+        # One rounding, which may be to a subnormal number, after a few steps of float32 arithmetic.
+        allowed = eps / 2 * true.abs() + eps * torch.finfo(x.dtype).tiny + 2.0**-20 * terms.abs().sum(0)
+
+        def is_exact(route: Route) -> bool:
+            rows = route(probe, weight, bias).view(-1, len(weight))
+            return bool(((torch.stack(rows.aminmax(dim=0)) - true).abs() <= allowed).all())
+
+        # Weights of zero, say, would hide a rounding.
+        shows = ((terms.to(x.dtype).sum(0, dtype=torch.float32).to(x.dtype) - true).abs() > allowed).sum() >= 4
+        if shows and is_exact(F.linear):
+            return F.linear
+        try:
+            _rounded_once(probe, weight, bias)
+        except RuntimeError as error:  # older cards have no such product
+            if is_device_fault(error):
+                raise
+            return _in_float32
+        return _rounded_once
+
+
+def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+
+def _rounded_once(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The library gives float32, so it has no cause to round a part of a sum."""
+    rows = x.view(-1, x.shape[-1])
+    is_trained = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    sums = _WideProduct.apply(rows, weight) if is_trained else _wide_product(rows, weight)  # type: ignore[no-untyped-call]
+    out: Tensor = (sums if bias is None else sums + bias).view(*x.shape[:-1], -1).to(x.dtype)
+    return out
+
+
+def _wide_product(rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(rows, weight.T, out_dtype=torch.float32)
+
+
+class _WideProduct(torch.autograd.Function):
+    """Torch has no derivative for that product."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.dtype = rows.dtype
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        return _wide_product(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (rows, weight), grad = ctx.saved_tensors, grad.to(ctx.dtype)
+        return None if weight is None else grad @ weight, None if rows is None else grad.T @ rows
