@@ -117,7 +117,6 @@ class Kernel:
 
     `prepare` has a function for each weight that `fn` takes packed; each runs once for a frozen weight, and other
     weights are declined. `gradient` serves the calls that need one; `differentiable` says that `fn` itself can.
-    A composite's kernel that is `behind_parts` loses a tie with the parts, and so waits to be named or tuned.
     """
 
     op: str
@@ -134,7 +133,6 @@ class Kernel:
     differentiable: bool = False
     gradient: Gradient | None = None
     prepare: Mapping[str, Callable[[Any], Any]] | None = None
-    behind_parts: bool = False
     accepts: Callable[[Call], Answer] | None = None
     note: str | None = None
     samples: Collection[Any] | Callable[..., Any] | None = field(default=None, compare=False, repr=False)

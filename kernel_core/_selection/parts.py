@@ -67,8 +67,6 @@ class Parts:
     def _has_rivals(self, fused: Contender, ranked: Ranking) -> bool:
         """Whether a kernel of any op could outrank it."""
         best, own = ranked.best_of_parts, fused.standing
-        if _loses_ties(fused):
-            return True
         if best[:2] != own[:2] or fused.pinned:
             return best < own
         frozen = {type(spec) for _, spec in items(self._request.arguments) if getattr(spec, "frozen", False)}
@@ -77,7 +75,7 @@ class Parts:
         return any(_could_be_packed(op, kernel, frozen) for op, kernel in kernels)
 
     def _outranks(self, fused: Contender) -> tuple[int, ...] | None:
-        """The precedence with which it does, if it does. A tie goes to a fused kernel that does not yield it."""
+        """The precedence with which it does, if it does. A tie goes to the fused kernel."""
         calls, is_whole = self.calls
         if not is_whole:  # the calls that are not known might be any
             return _FIRST
@@ -88,8 +86,7 @@ class Parts:
             if part := choice.chosen:
                 # A profile that pins an op to the fused kernel's own backend has nothing against that kernel.
                 part = part._replace(pinned=False) if part.backend == fused.backend else part
-                is_ahead = part.standing <= fused.standing if _loses_ties(fused) else part.standing < fused.standing
-                found += [part.precedence] * is_ahead
+                found += [part.precedence] * (part.standing < fused.standing)
         return min(found, default=None)
 
     def objection(self, ranked: Ranking, heard: int, *, in_any_case: bool) -> str | None:
@@ -133,10 +130,6 @@ class Parts:
         request, growing = asked
         grown = {own: self._request.arguments[name] for own, name in growing.items()}
         return (self._select(request._replace(arguments=request.arguments | grown)), call[1]) if grown else call
-
-
-def _loses_ties(fused: Contender) -> bool:
-    return fused.registered is not None and fused.registered.kernel.behind_parts and not fused.pinned
 
 
 def _without_growth(request: Request) -> tuple[object, ...] | None:

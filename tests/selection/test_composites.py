@@ -65,31 +65,6 @@ def test_the_parts_rank_by_backend_priority_and_lose_a_tie(add_backend, way, pri
     assert way()["norm_linear"] == winner
 
 
-def test_a_kernel_behind_the_parts_runs_only_when_it_outranks_them_or_they_cannot(add_backend, way):
-    untuned = kc.Kernel(norm_linear, fused, behind_parts=True)
-    add_backend("acme", untuned, NORM, kc.Kernel("linear", lambda x, weight: x @ weight.T))
-    unfused = {"rms_norm": "acme", "linear": "acme", "norm_linear": "parts"}
-    assert way() == way(backend="acme") == unfused
-    assert way(backend="acme/fused") == {"norm_linear": "acme"}
-    with kc.use(prefer="acme"):
-        assert way() == unfused
-    for settings in (dict(prefer="acme/fused"), dict(disable="parts"), dict(kernels=[untuned])):
-        with kc.use(**settings):
-            assert list(way().values()) == ["scope" if "kernels" in settings else "acme"]
-
-
-def test_a_kernel_behind_the_parts_is_tuned_and_can_be_pinned(add_backend, way, tmp_path):
-    add_backend("acme", kc.Kernel(norm_linear, fused, behind_parts=True), NORM)
-    results = kc.tune(lambda: norm_linear(*CALL), tmp_path / "tuned.json", progress=False).results
-    assert any({"parts", "acme/fused"} <= each.seconds.keys() for each in results)
-    with kc.trace() as trace:
-        kc.ops.rms_norm(*CALL[:2])
-        norm_linear(*CALL, backend="acme/fused")
-    trace.save(tmp_path / "pinned.json")
-    with kc.use(profile=tmp_path / "pinned.json", strict=True):
-        assert way() == {"norm_linear": "acme"}
-
-
 def test_kernel_priority_does_not_count(add_backend, way):
     add_backend("acme", FUSED, kc.Kernel("rms_norm", norm, priority=99))
     assert way() == {"norm_linear": "acme"}
