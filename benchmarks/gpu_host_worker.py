@@ -4,6 +4,7 @@ It runs as a script with that checkout on its path, and so imports nothing else 
 """
 
 import argparse
+import itertools
 import json
 import runpy
 import sys
@@ -76,19 +77,25 @@ def _layers(count: int) -> Iterator[tuple[str, Turn]]:
             model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
             if form != "stock":
                 kc.kernelize(model, quantize="int4" if form == "int4" else None)
-            yield f"{family}, {form}", partial(_decoding, model.base_model, count)
+            yield f"{family}, {form}", partial(_decoding, model.base_model, itertools.count())
 
 
-def _decoding(decoder: Any, layers: int) -> float:
-    """Each turn meets lengths that the last few did not, as a generation does."""
-    decoder.turns = getattr(decoder, "turns", -1) + 1
-    tokens = torch.ones(1, _PROMPT + decoder.turns % 8 * _STEPS, dtype=torch.int64)
-    cache = decoder(tokens, use_cache=True).past_key_values
-    decoder(tokens[:, :1], past_key_values=cache)
+def _decoding(decoder: Any, turns: Iterator[int]) -> float:
+    """The layers alone, on the arguments that the model gave them. The cache grows, and each turn has its own lengths."""
+    layers, calls = decoder.h if hasattr(decoder, "h") else decoder.layers, []
+    tokens = torch.ones(1, _PROMPT + next(turns) % 8 * _STEPS, dtype=torch.int64)
+    cache = decoder(tokens, use_cache=True).cache
+    hooks = [each.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for each in layers]
+    decoder(tokens[:, :1], cache=cache)
+    for hook in hooks:
+        hook.remove()
     start = time.perf_counter()
     for _ in range(_STEPS):
-        decoder(tokens[:, :1], past_key_values=cache)
-    return (time.perf_counter() - start) / (_STEPS * layers)
+        for layer, args, kwargs in calls:
+            layer(*args, **kwargs)
+    seconds = time.perf_counter() - start
+    assert cache.get_seq_length() == tokens.shape[1] + 1 + _STEPS
+    return seconds / (_STEPS * len(layers))
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ _gc.disable()
 try:
     from . import _torch, ops  # noqa: F401 - `_torch` first: it refuses a torch on which the others might fail
     from ._calling.define import define_op
+    from ._calling.signature import signature_of
     from ._errors import (
         ArgumentError,
         BackendError,
@@ -39,8 +40,8 @@ __all__ = [
     "Explanation", "FallbackWarning", "FrozenWeight", "Gradient", "Kernel", "KernelCoreError", "KernelUnavailable",
     "Module", "NoKernelError", "Op", "PluginWarning", "ProfileWarning", "QuantizedSpec", "QuantizedWeight",
     "TensorSpec", "Trace", "TraceRecord", "UnknownOpError", "backends", "configure", "define_op", "explain", "freeze",
-    "get_kernel", "has_kernel", "hookimpl", "kernelize", "ops", "quantize", "register", "report", "restore", "trace",
-    "tune", "unregister", "use",
+    "get_kernel", "has_kernel", "hookimpl", "kernelize", "ops", "quantize", "register", "report", "restore",
+    "signature_of", "trace", "tune", "unregister", "use",
 ]  # fmt: skip
 
 # What a first call can do without is imported on first use.

@@ -82,3 +82,11 @@ with suppress(ImportError):
     _state = (current, _torch.UNUSUAL_STATE, _torch.function_modes, _torch.AUTOGRAD_STATE, steered, *_torch.DUAL_LEVEL)
     _native.configure(_types, _torch.native_access(), *_state, signature)
     signature, without_sizes, connect = _native.signature, _native.without_sizes, _native.connect
+
+
+def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    """A key under which a kernel can keep what it has worked out for a call, or None if the call has none.
+
+    Calls with equal keys pass the same arguments in the same way, apart from their tensors' values and addresses.
+    """
+    return signature(None, args, kwargs)

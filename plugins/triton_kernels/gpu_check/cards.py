@@ -43,7 +43,7 @@ def kernel_names(backend: str, op: str) -> list[str]:
 
 def _with_a_gpus_nan(kernel: kc.Kernel) -> kc.Kernel:
     """Torch's fused CPU attention turns a short row of NaN into zeros, so its plain one stands in for the GPU's."""
-    computes = kernel.name == "sdpa" and os.environ.get("TRITON_INTERPRET") == "1"
+    computes = "sdpa" in str(kernel.name) and os.environ.get("TRITON_INTERPRET") == "1"
     return replace(kernel, fn=sdpa_kernel(SDPBackend.MATH)(kernel.fn)) if computes else kernel
 
 

@@ -108,6 +108,10 @@ def workloads(
         yield of("norm_qkv", label, x=x, q_weight=queries, k_weight=shared, v_weight=shared, norm_weight=vector)
         yield of("norm_linear", label, x=x, weight=up, norm_weight=vector, activation=model.activation, gate_weight=up)
         yield of("linear_add", label, x=inner, weight=down, residual=x)
+        mlp = dict(gate_weight=up, up_weight=up, down_weight=down, activation=model.activation)
+        yield of("mlp_block", label, x=x, norm_weight=vector, **mlp)
+        weights = dict(q_weight=queries, k_weight=shared, v_weight=shared, o_weight=matrix(queries.shape[::-1]))
+        yield of("attention_block", label, x=x, norm_weight=vector, **weights, **tables, keys=cache, values=cache)
 
 
 def made(specs: dict[str, Any], tensor: Callable[[str, kc.TensorSpec], torch.Tensor]) -> dict[str, Any]:

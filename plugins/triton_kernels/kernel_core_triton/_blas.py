@@ -4,7 +4,8 @@ By default torch lets cuBLAS split a 16-bit sum and add the parts in 16 bits. Wh
 the setting that forbids it belongs to the whole process. So each shape is tried once, on an input that shows it.
 """
 
-from collections.abc import Callable, Hashable
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,45 +13,56 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._launch import is_capturing, is_device_fault
+from ._plan import Plans, by_signature
 from ._reference import definition
 
-Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Route = Callable[..., Tensor]
 
 _SETTINGS = {
     torch.bfloat16: "allow_bf16_reduced_precision_reduction",
     torch.float16: "allow_fp16_reduced_precision_reduction",
 }
-_MOST_SHAPES = 4096
 _UNSPLIT = 32  # inputs: one step of a matrix unit
 # Of inputs that are spread over the sum. They are exact in 16 bits, and their products with weights are not.
 _TERMS = (171 / 128, -147 / 128, 205 / 128, -187 / 128, 133 / 128)
-_routes: dict[Hashable, Route] = {}
+_routes: Plans = {}
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    dtype = x.dtype
-    if dtype not in _SETTINGS or weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
-        return definition("linear")(x, weight, bias)  # type: ignore[no-any-return]
-    x = x.contiguous()  # given strided rows, torch rounds the product before it adds the bias
-    layout = weight.shape, weight.stride(), weight.data_ptr() & 15, x.data_ptr() & 15, bias is None or bias.stride()
-    key = x.shape, dtype, *layout, x.get_device(), getattr(torch.backends.cuda.matmul, _SETTINGS[dtype])
-    route = _routes.get(key)
-    if route is None:
-        if is_capturing(x.device):
-            return _rounded_once(x, weight, bias)
-        if len(_routes) >= _MOST_SHAPES:
-            _routes.clear()
-        route = _routes[key] = _route(x, weight, bias)
-    return route(x, weight, bias)
+def _planned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Route, bool]:
+    given = dict(zip(("x", "weight", "bias"), args, strict=False)) | kwargs
+    x, weight, bias = given["x"], given["weight"], given.get("bias")
+    if x.dtype not in _SETTINGS or any(each is not None and each.dtype != x.dtype for each in (weight, bias)):
+        return definition("linear"), True
+    if not x.is_contiguous():  # given strided rows, torch rounds the product before it adds the bias
+        return lambda x, weight, bias=None: linear(x.contiguous(), weight, bias), True
+    if is_capturing(x.device):
+        return _rounded_once, False
+    # What is found under a stricter setting, or a looser one, need not hold once that is changed back.
+    return _route(x, weight, bias) if _is_default(x.dtype) else _until_the_default_returns, True
+
+
+def _until_the_default_returns(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _is_default(x.dtype):
+        _routes.clear()
+        return linear(x, weight, bias)  # type: ignore[no-any-return]
+    return F.linear(x, weight, bias) if bias is None or x.ndim > 1 else F.linear(x[None], weight, bias)[0]
+
+
+linear: Any = by_signature(_planned, _routes)
+linear.__signature__ = inspect.signature(_until_the_default_returns)
+
+
+def _is_default(dtype: torch.dtype) -> bool:
+    """Whoever lets torch accumulate in float16 has asked for that."""
+    settings = torch.backends.cuda.matmul
+    return getattr(settings, _SETTINGS[dtype]) and not (dtype == torch.float16 and settings.allow_fp16_accumulation)
 
 
 def _route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
     """The cheapest that keeps a sum in float32. It uses the call's own weight, since another might not fit."""
     inputs, eps = x.shape[-1], torch.finfo(x.dtype).eps
-    # Torch's default is not to accumulate in float16: whoever turned that on asked for it.
-    is_wanted = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-    if is_wanted or not (x.numel() and weight.numel()) or (inputs <= _UNSPLIT and bias is None):
-        return F.linear
+    if not (x.numel() and weight.numel()) or (inputs <= _UNSPLIT and bias is None):
+        return _as_it_is
     with torch.no_grad():
         lead = x.data_ptr() % 16 // x.itemsize
         probe = x.new_zeros(lead + x.numel())[lead:].view(x.shape)
@@ -70,7 +82,7 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
         # Weights of zero, say, would hide a rounding.
         shows = ((terms.to(x.dtype).sum(0, dtype=torch.float32).to(x.dtype) - true).abs() > allowed).sum() >= 4
         if shows and is_exact(F.linear):
-            return F.linear
+            return _as_it_is
         try:
             _rounded_once(probe, weight, bias)
         except RuntimeError as error:  # older cards have no such product
@@ -80,11 +92,15 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
         return _rounded_once
 
 
-def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _as_it_is(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
-def _rounded_once(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _rounded_once(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The library gives float32, so it has no cause to round a part of a sum."""
     rows = x.view(-1, x.shape[-1])
     is_trained = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)

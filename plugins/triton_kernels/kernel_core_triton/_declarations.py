@@ -1,108 +1,77 @@
-"""Every kernel's limits. Declaring, explaining and choosing import no Triton."""
+"""Every kernel and its rank. Declaring, explaining and choosing import no Triton."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import kernel_core as kc
 
-from . import _fused_attention
+from . import _fused_attention, _limits
 from ._guard import Guard
+from ._samples import SAMPLES
 from ._target import Target
 from ._through_torch import declare_torch_routes
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-# Offsets have 64 bits. An index along one dimension has 32, and attention adds up to three of them.
-_LONGEST = 2**29
-_LARGEST_HEAD = 256
-_DECODING_ROWS = 4  # from here on, matrix units repay the idle rows of their tile
-_DECODING_QUERIES = 64  # counted over the heads that share their keys
+# Torch's own kernels go ahead of ours, until a run on a card shows ours to be faster there.
+_TORCH, _TIMED = 2, 100
 
 
-def _indexable(call: kc.Call) -> str | None:
-    for name, spec in call.items():
-        if isinstance(spec, (kc.TensorSpec, kc.QuantizedSpec)) and max(spec.shape, default=0) > _LONGEST:
-            return f"a dimension of {name} is longer than 2**29"
-    return None
-
-
-def _rows_indexable(call: kc.Call) -> str | None:
-    return "x has more than 2**29 rows" if prod(call["x"].shape[:-1]) > _LONGEST else _indexable(call)
-
-
-def _few_rows(call: kc.Call) -> str | None:
-    if prod(call["x"].shape[:-1]) > _DECODING_ROWS:
-        return f"is for decoding, and x has more than {_DECODING_ROWS} rows"
-    return _indexable(call)
-
-
-def _projections(quantized: bool, call: kc.Call) -> str | None:
-    weights = [each for name, each in call.items() if name.endswith("weight") and each and name != "norm_weight"]
-    if (
-        len({(each.bits, each.group_size) if _is_quantized(each) else (each.dtype, each.strides) for each in weights})
-        > 1
-    ):
-        return "the weights differ in format"
-    if _is_quantized(weights[0]) != quantized:
-        return f"is for {'quantized' if quantized else 'dense'} weights"
-    return _few_rows(call)
-
-
-def _is_quantized(weight: object) -> bool:
-    return isinstance(weight, kc.QuantizedSpec)
-
-
-def _heads_fit(call: kc.Call) -> str | None:
-    if max(call["q"].shape[3], call["v"].shape[3]) > _LARGEST_HEAD:
-        return f"a head has more than {_LARGEST_HEAD} features"
-    return "q has more than 2**29 rows in a sample" if prod(call["q"].shape[1:3]) > _LONGEST else _indexable(call)
-
-
-def _few_queries(call: kc.Call) -> str | None:
-    _, heads, queries, _ = call["q"].shape
-    if queries > 1 and queries * heads > _DECODING_QUERIES * call["k"].shape[1]:
-        return f"is for decoding, and more than {_DECODING_QUERIES} queries share a key head"
-    return _heads_fit(call)
-
-
-@dataclass(frozen=True)
-class _Declared:
-    op: str
+class _Declared(NamedTuple):
     name: str
-    launcher: str  # in `_kernels`
-    accepts: Callable[[kc.Call], str | None] = _indexable
+    launcher: str  # in `_kernels`; for a part of a composite, its name
+    accepts: _limits.Limit = _limits.indexable
     priority: int = 0
     trains: bool = False
 
 
-# Torch's own kernels go ahead of ours, until a run on a card shows ours to be faster there.
-_TORCH, _TIMED = 2, 4
-_KERNELS = (
-    _Declared("rms_norm", "triton", "norms.rms_norm", trains=True),
-    _Declared("add_rms_norm", "triton", "norms.add_rms_norm", trains=True),
-    _Declared("layer_norm", "triton", "norms.layer_norm", trains=True),
-    _Declared("softmax", "triton", "softmax.softmax", trains=True),
-    _Declared("gated_activation", "triton", "gated_activation.gated_activation", trains=True),
-    _Declared("rope", "triton", "rope.rope", trains=True),
-    _Declared("cross_entropy", "triton", "cross_entropy.cross_entropy", trains=True),
-    _Declared("quantized_matmul", "triton", "quantized_matmul.quantized_matmul"),
-    _Declared("quantized_linear", "decode", "projections.quantized_linear", _few_rows, priority=1),
-    _Declared("quantized_linear", "tiled", "quantized_linear.tiled", _rows_indexable),
-    _Declared("attention", "decode", "attention.split", _few_queries, priority=1),
-    _Declared("attention", "tiled", "attention.tiled", _heads_fit),
-    _Declared("cached_attention", "sdpa", "cached_attention.through_torch", _fused_attention.declines, _TORCH),
-    _Declared("cached_attention", "decode", "cached_attention.split", _few_queries, priority=1),
-    _Declared("cached_attention", "tiled", "cached_attention.tiled", _heads_fit),
-    *(
-        _Declared(op, name, f"projections.{op}", partial(_projections, name == "decode"), int(name == "decode"))
-        for op in ("norm_linear", "norm_qkv", "linear_add")
-        for name in ("decode", "dense")
-    ),
+_SINGLE = {
+    "rms_norm": [_Declared("triton", "norms.rms_norm", trains=True)],
+    "add_rms_norm": [_Declared("triton", "norms.add_rms_norm", trains=True)],
+    "layer_norm": [_Declared("triton", "norms.layer_norm", trains=True)],
+    "softmax": [_Declared("triton", "softmax.softmax", trains=True)],
+    "gated_activation": [_Declared("triton", "gated_activation.gated_activation", trains=True)],
+    "rope": [_Declared("triton", "rope.rope", trains=True)],
+    "cross_entropy": [_Declared("triton", "cross_entropy.cross_entropy", trains=True)],
+    "quantized_matmul": [_Declared("triton", "quantized_matmul.quantized_matmul")],
+    "quantized_linear": [
+        _Declared("decode", "projections.quantized_linear", _limits.few_rows, priority=1),
+        _Declared("tiled", "quantized_linear.tiled", _limits.rows_indexable),
+    ],
+    "attention": [
+        _Declared("decode", "attention.split", _limits.few_queries, priority=1),
+        _Declared("tiled", "attention.tiled", _limits.heads_fit),
+    ],
+}
+_SDPA, _SPLIT, _TILED = (
+    _Declared("sdpa", "sdpa", partial(_limits.both, _fused_attention.declines, _limits.indexable), _TORCH),
+    _Declared("decode", "split", _limits.few_queries, priority=1),
+    _Declared("tiled", "tiled", _limits.heads_fit),
 )
+
+
+def _products(blas: str) -> list[_Declared]:
+    return [
+        _Declared("decode", "in_one_launch", partial(_limits.in_one_launch, True), priority=3),
+        _Declared(blas, "step_by_step", partial(_limits.step_by_step, False), _TORCH),
+        _Declared("tiled", "step_by_step", partial(_limits.step_by_step, True), priority=1),
+        _Declared("dense", "in_one_launch", partial(_limits.in_one_launch, False)),
+    ]
+
+
+def _composite(op: str, blas: str) -> Iterator[_Declared]:
+    if op == "attention_block":
+        for first in _products(blas):
+            for second in (_SDPA, _SPLIT._replace(name="split")):
+                name, launcher = f"{first.name}_{second.name}", f"composites.{op} {first.launcher} {second.launcher}"
+                accepts = partial(_limits.both, first.accepts, second.accepts)
+                yield _Declared(name, launcher, accepts, 3 * first.priority + second.priority)
+    elif op in ("cached_attention", "mlp_block", "norm_linear", "norm_qkv", "linear_add"):
+        for each in (_SDPA, _SPLIT, _TILED) if op == "cached_attention" else _products(blas):
+            yield each._replace(launcher=f"composites.{op} {each.launcher}")
 
 
 def declare_kernels(
@@ -116,36 +85,13 @@ def declare_kernels(
 
     `faster_on` has, by architecture, each "op/kernel" that a run there found faster than what goes ahead of it.
     """
-    kernels = declare_torch_routes(op, blas, _TORCH, _FLOATS)
-    if op == "attention":
-        fused = Guard(op, "sdpa", "_fused_attention.attention", target_of).run
-        options: dict[str, Any] = dict(priority=_TORCH, dtypes=_FLOATS, accepts=_fused_attention.declines)
-        kernels.append(
-            kc.Kernel(op, fused, name="sdpa", differentiable=True, note="torch's fused attention", **options)
-        )
-    for each in _KERNELS:
-        if each.op != op:
-            continue
+    kernels = declare_torch_routes(op, target_of, blas, priority=_TORCH, dtypes=_FLOATS)
+    for each in _SINGLE.get(op) or _composite(op, blas):
         guard = Guard(op, each.name, f"_kernels.{each.launcher}", target_of)
-        kernel = kc.Kernel(
-            op,
-            guard.run,
-            name=each.name,
-            priority=each.priority,
-            dtypes=_FLOATS,
-            gradient=guard.gradient() if each.trains else None,
-            behind_parts=each.name == "dense",  # whose products are the vendor's library's
-            accepts=each.accepts,
-            **limits,
-        )
-        kernels.append(kernel)
+        options: dict[str, Any] = dict(name=each.name, priority=each.priority, accepts=each.accepts, dtypes=_FLOATS)
+        options |= dict(gradient=guard.gradient() if each.trains else None, samples=SAMPLES.get(op))
+        kernels.append(kernel := kc.Kernel(op, guard.run, **options, **limits))
         if timed := {arch for arch, faster in faster_on.items() if f"{op}/{each.name}" in faster}:
-            rank: dict[str, Any] = dict(priority=_TIMED + each.priority, behind_parts=False)
-            kernels.append(
-                replace(kernel, name=f"{each.name}_timed", accepts=partial(_on, timed, each.accepts), **rank)
-            )
+            accepts = partial(_limits.both, partial(_limits.only_on, timed), each.accepts)
+            kernels.append(replace(kernel, name=f"{each.name}_timed", priority=_TIMED + each.priority, accepts=accepts))
     return kernels
-
-
-def _on(architectures: Collection[str], accepts: Callable[[kc.Call], str | None], call: kc.Call) -> str | None:
-    return accepts(call) if call.device.arch in architectures else "has not been found faster on this architecture"

@@ -1,6 +1,6 @@
 """The check of binaries before their first use: they run on a small call of their kind, beside the reference."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,11 @@ from torch import Tensor
 
 import kernel_core as kc
 
-from ._launch import cause, is_device_fault
-from ._passes import Drafted, Launchers, as_outputs, backward_of, drafted, drafted_backward, options, trainable
-from ._plan import buffers_for
+from ._buffers import layouts_of
+from ._draft import Draft
+from ._launch import Launch, cause, is_device_fault
+from ._passes import Launchers, as_outputs, options, trainable
+from ._plan import Plan, plan_for
 from ._probes import Draw, elements, shrunk
 from ._reference import definition
 from ._target import Target
@@ -26,15 +28,15 @@ class Mismatch(kc.KernelUnavailable):
 
 
 def check(
-    op: str, launchers: Launchers, given: dict[str, Any], passes: Sequence[Drafted], binaries: Sequence[Any],
+    op: str, launchers: Launchers, given: dict[str, Any], passes: Sequence[Draft], binaries: Sequence[Any],
     device: torch.device,
 ) -> None:  # fmt: skip
     """`binaries` are those of the launches in the `passes` of the user's call."""
     from kernel_core.testing import assert_matches
 
-    target, saves = passes[0].draft.target, len(passes) > 1
+    target, saves = passes[0].target, len(passes) > 1
     probe, small_target = _probe(op, launchers, given, passes)
-    built = dict(zip([kind for each in passes for kind in each.kinds()], binaries, strict=True))
+    built = dict(zip([launch.kind() for each in passes for launch in each.launches], binaries, strict=True))
     needs = trainable(given) if saves or torch.is_grad_enabled() else ()
     # The hooks hide the check from a checkpoint around the user's call, which counts the tensors that are saved.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
@@ -53,19 +55,17 @@ def check(
             raise Mismatch(f"it disagreed with the reference when first used on {target.arch}: {error}") from None
 
 
-def _probe(op: str, launchers: Launchers, given: dict[str, Any], passes: Sequence[Drafted]) -> tuple[Any, Target]:
+def _probe(op: str, launchers: Launchers, given: dict[str, Any], passes: Sequence[Draft]) -> tuple[Any, Target]:
     """The smallest call whose launches are of the same kinds. One that fills a card may need a smaller card for that."""
-    real, saves = passes[0].draft, len(passes) > 1
 
-    def kinds(drafts: Sequence[Drafted]) -> list[Hashable]:
-        return [[*each.kinds(), *each.draft.library_kernels] for each in drafts]  # type: ignore[misc]
+    def kinds(drafts: Sequence[Draft]) -> list[list[Hashable]]:
+        return [[*map(Launch.kind, each.launches), *each.library_kernels] for each in drafts]
 
     wanted, found = kinds(passes), []
-    for target in (real.target, replace(real.target, processors=1)):
+    for target in (passes[0].target, replace(passes[0].target, processors=1)):
 
         def suits(call: dict[str, Any], target: Target = target) -> bool:
-            forward = drafted(launchers.saving if saves else launchers.run, target, real.given, call)
-            return kinds([forward, backward_of(forward, launchers, call)] if saves else [forward]) == wanted
+            return kinds(launchers.passes(target, call, saves=len(passes) > 1)) == wanted
 
         found += [(call, target)] if (call := shrunk(op, given, suits)) else []
     return min(found, key=lambda each: elements(each[0]))
@@ -75,17 +75,19 @@ def _launched(
     launchers: Launchers, target: Target, call: dict[str, Any], needs: Collection[str], saves: bool,
     built: Mapping[Hashable, Any],
 ) -> tuple[Any, Mapping[str, Tensor]]:  # fmt: skip
-    def run(one_pass: Drafted, tensors: list[Tensor]) -> Any:
-        plan = one_pass.plan([built[kind] for kind in one_pass.kinds()], tensors[0].device)
-        return plan(tensors, [each.data_ptr() for each in tensors])
+    given, device = layouts_of(call), next(iter(call.values())).device
 
-    given, tensors = buffers_for(call)
+    def plan(draft: Draft, parameters: Iterable[str]) -> Plan:
+        return plan_for(draft, [built[each.kind()] for each in draft.launches], device, parameters)
+
+    forward = plan(launchers.passes(target, given, saves=saves)[0], call)
     if not saves:
         with torch.set_grad_enabled(bool(needs)):
-            result = run(drafted(launchers.run, target, len(tensors), given), tensors)
+            result = forward(**call)
         return result, _by_autograd(result, call, needs)
-    result, saved = run(drafted(launchers.saving, target, len(tensors), given), tensors)
-    found = run(*drafted_backward(launchers, target, _incoming(result), saved, needs=needs, **options(given)))
+    result, saved = forward(**call)
+    grads = _incoming(result)
+    found = plan(*launchers.backward(target, grads, saved, needs=needs, **options(given)))(*grads, *saved)
     return result, {name: found[name] for name in needs}
 
 

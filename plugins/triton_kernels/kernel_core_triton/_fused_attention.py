@@ -1,7 +1,7 @@
 """`attention` by torch's fused kernels, made to keep the op's meaning. It needs no Triton."""
 
 import math
-from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,17 +9,27 @@ from torch import Tensor
 
 import kernel_core as kc
 
-from ._plan import Buffer, Draft
+from ._buffers import Buffer, Sizes
+from ._draft import Draft
 
 _DECODING_QUERIES = 16
 
 
+def attended(call: kc.Call) -> tuple[kc.TensorSpec, kc.TensorSpec, kc.TensorSpec]:
+    """The queries, keys and values of `attention`, or of the attention within an op that has a cache."""
+    if "keys" not in call:
+        return call["q"], call["k"], call["v"]
+    batch, _, _, dim = call["keys"].shape
+    shape = call["q"].shape if "q" in call else (batch, call["q_weight"].shape[0] // dim, call["x"].shape[1], dim)
+    return kc.TensorSpec(shape, dtype=call["keys"].dtype), call["keys"], call["values"]
+
+
 def declines(call: kc.Call) -> str | None:
-    """For `attention` and `cached_attention`. Where a gradient is needed, the alternative is the float32 reference."""
-    q, k, v = specs = [call[name] for name in (("q", "keys", "values") if "keys" in call else "qkv")]
+    """Where a gradient is needed, the alternative is the float32 reference."""
+    q, k, v = specs = attended(call)
     if any(0 in each.shape for each in specs):
         return "a tensor is empty"
-    if call["softcap"] is not None:
+    if call.get("softcap") is not None:
         return "torch's fused kernels have no soft cap"
     if call["scale"] is not None and not call["scale"] > 0:
         return "scale is not positive"
@@ -29,11 +39,11 @@ def declines(call: kc.Call) -> str | None:
         return None
     if call["mask"] is not None and q.shape[2] <= _DECODING_QUERIES:
         return "torch lets a NaN behind the mask through, and preventing that would copy the cache for a few queries"
-    if call["mask"] is None and _needs_a_band(q.shape[2], k.shape[2], call["causal"], call.get("window")):
+    if call["mask"] is None and _needs_a_band(q.shape[2], k.shape[2], call.get("causal", True), call.get("window")):
         return "torch has no window, and aligns the first query with the first key: it would need a whole mask"
     if q.shape[3] != v.shape[3] or q.shape[3] > 256:
         return "torch's flash kernel needs one head size, up to 256"
-    if not all(_is_aligned(each.shape, each.strides, each.alignment % 16) for each in specs["keys" in call :]):
+    if not all(_is_aligned(each.shape, each.strides, each.alignment % 16) for each in specs):
         return "torch's fused kernels need heads that are whole, aligned runs of 8 features"
     return None
 
@@ -49,9 +59,9 @@ def _is_aligned(shape: tuple[int, ...], strides: tuple[int, ...], misalignment: 
 def attention(
     draft: Draft, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, causal: bool, scale: float | None,
     window: int | None, softcap: None, merged: bool = False,
-) -> partial[Tensor]:  # fmt: skip
+) -> Buffer:  # fmt: skip
     """A `merged` result is [batch, queries, heads x dim]."""
-    (_, heads, queries, dim), (_, key_heads, keys, v_dim) = q.shape, v.shape
+    (batch, heads, queries, dim), (_, key_heads, keys, v_dim) = q.shape, v.shape
     causal, window = causal and queries > 1, window if window is not None and window < keys else None
     aligned = all(_is_aligned(each.shape, each.strides, each.misalignment) for each in (q, k, v))
     plain = aligned and mask is None and not _needs_a_band(queries, keys, causal, window)
@@ -59,28 +69,33 @@ def attention(
     masking = mask and (mask.dtype, len(mask.shape), *[size > 1 for size in mask.shape])
     sizes = dim, v_dim, heads > key_heads, queries == 1, keys == 1
     draft.library_kernels.append(("sdpa", q.dtype, *sizes, plain, aligned, causal, window is None, masking, *trained))
-    if plain:
-        return partial(_plain, q, k, v, causal=causal, scale=scale, merged=merged)
-    scale = dim**-0.5 if scale is None else scale
-    return partial(_masked, q, k, v, mask, causal=causal, scale=scale, window=window, merged=merged)
-
-
-def _plain(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None, merged: bool) -> Tensor:
-    batch, heads, queries, dim = q.shape
-    flash = q.is_cuda and _flash_takes(q, k, v, causal)
-    if queries == 1 and flash:  # torch might choose cuDNN, which builds a new plan for each length of the cache
-        out = _flash(q, k, v, scale)
-    elif queries == 1:  # the heads that share their keys stand as queries
-        out = F.scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, dim), k, v, scale=scale)
-    else:
-        # Only the flash kernel takes grouped heads. Where it is missing, torch would store every score.
-        k, v = (k, v) if flash else _repeated(k, v, heads)
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != heads)
+    shape = (batch, queries, heads * v_dim) if merged else (batch, heads, queries, v_dim)
+    scale, form = dim**-0.5 if scale is None else scale, dict[str, Any](shape=shape, dtype=q.dtype)
+    if not plain:
+        return draft.call(_masked, q, k, v, mask, causal, scale, window, merged, **form)
     if queries == 1:
-        out = out.reshape((batch, 1, -1) if merged else (batch, heads, 1, -1))
-    elif merged:
-        out = out.transpose(1, 2).flatten(2)
-    # Torch keeps the result for its backward pass, and the caller may write to it.
+        return draft.call(_decoding, q, k, v, (batch, key_heads, heads // key_heads, dim), scale, shape, **form)
+    return draft.call(_plain, q, k, v, causal, scale, merged, **form)
+
+
+def _decoding(q: Tensor, k: Tensor, v: Tensor, folded: Sizes, scale: float, shape: Sizes) -> Tensor:
+    """The heads that share their keys stand as queries."""
+    q = q.view(*folded)
+    # Torch might choose cuDNN, which builds a new plan for each length of the cache.
+    flash = q.is_cuda and _flash_takes(q, k, v, False)
+    out = _flash(q, k, v, scale) if flash else F.scaled_dot_product_attention(q, k, v, scale=scale)
+    return _own(out).view(*shape)
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, merged: bool) -> Tensor:
+    # Only the flash kernel takes grouped heads. Where it is missing, torch would store every score.
+    k, v = (k, v) if q.is_cuda and _flash_takes(q, k, v, causal) else _repeated(k, v, q.shape[1])
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
+    return _own(out.transpose(1, 2).flatten(2) if merged else out)
+
+
+def _own(out: Tensor) -> Tensor:
+    """Torch keeps the result for its backward pass, and the caller may write to it."""
     return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
 
 
@@ -88,7 +103,7 @@ def _flash_takes(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     return torch.backends.cuda.can_use_flash_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True))
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+def _flash(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """By its operator, since `sdpa_kernel` would choose for every thread."""
     out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention.default(q, k, v, scale=scale)[0]
     return out

@@ -11,18 +11,22 @@ from torch import Tensor
 
 import kernel_core as kc
 
+from ._buffers import layouts_of
+from ._draft import Draft
 from ._failures import mode, report
 from ._first_use import Mismatch, check
 from ._launch import Launch, is_capturing
-from ._passes import Drafted, Launchers, backward_of, drafted, drafted_backward
-from ._plan import Plan, buffers_for
+from ._passes import Launchers
+from ._plan import Plan, Plans, by_signature, plan_for
 from ._probes import AXES
-from ._signatures import Plans, by_signature
 from ._target import Target
 
 
 class Guard:
-    """Takes no lock: a check runs autograd, whose threads may call kernels. Racing threads only check twice."""
+    """Takes no lock: a check runs autograd, whose threads may call kernels. Racing threads only check twice.
+
+    `launcher` is a function's path in this package, and then the names of any parts that it is given first.
+    """
 
     def __init__(self, op: str, name: str, launcher: str, target_of: Callable[[torch.device], Target]) -> None:
         self._op, self._name, self._path, self._target_of = op, name, launcher, target_of
@@ -40,7 +44,7 @@ class Guard:
         planned = self._planned(self._backward)
 
         def backward(grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str], **options: Any) -> Any:
-            return planned(*map(_dense, grads), *saved, count=len(grads), needs=frozenset(needs), **options)
+            return planned(*map(_dense, grads), *saved, count=len(grads), needs=tuple(sorted(needs)), **options)
 
         return kc.Gradient(self._planned(partial(self._forward, True)), backward)
 
@@ -52,7 +56,7 @@ class Guard:
 
     @cached_property
     def launchers(self) -> Launchers:
-        path, _, name = self._path.rpartition(".")
+        (path, _, name), parts = self._path.split()[0].rpartition("."), self._path.split()[1:]
         if path.startswith("_kernels."):
             try:
                 importlib.import_module("triton")
@@ -61,24 +65,24 @@ class Guard:
                     f"Triton cannot be imported ({error}); install the version that your torch requires"
                 ) from error
         module = vars(importlib.import_module(f".{path}", __package__))
-        return Launchers(module[name], module.get(f"{name}_saving"), module.get(f"{name}_gradients"))
+        run = partial(module[name], *[module["PARTS"][each] for each in parts])
+        return Launchers(run, module.get(f"{name}_saving"), module.get(f"{name}_gradients"))
 
     def _forward(self, saves: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, bool]:
-        given, tensors = buffers_for(dict(zip(self._defaults, args, strict=False)) | kwargs)
-        given, device = self._defaults | given, tensors[0].device
+        arguments = dict(zip(self._defaults, args, strict=False)) | kwargs
+        given, device = self._defaults | layouts_of(arguments), arguments[next(iter(self._defaults))].device
         target = self._target_of(device)
         if reason := self._wrong_on.get(target.arch):
             raise kc.KernelUnavailable(reason)
         try:
-            forward = drafted(self.launchers.saving if saves else self.launchers.run, target, len(tensors), given)
-            binaries = self._binaries(forward, device)
-            plan = forward.plan(binaries, device)
+            # The backward pass is checked now, while all of the call's arguments are at hand.
+            passes = self.launchers.passes(target, given, saves=saves)
+            binaries = self._binaries(passes[0], device)
+            plan = plan_for(passes[0], binaries, device, arguments)
             if _is_unchecked(target):
                 return plan, True
-            # The backward pass is checked now, while all of the call's arguments are at hand.
-            passes = [forward, *([backward_of(forward, self.launchers, given)] if saves else [])]
             binaries += [binary for each in passes[1:] for binary in self._binaries(each, device)]
-            untried = {*binaries, *forward.draft.library_kernels} - self._trusted
+            untried = {*binaries, *passes[0].library_kernels} - self._trusted
             if untried and is_capturing(device):
                 return plan, False
             if untried:
@@ -97,18 +101,18 @@ class Guard:
         device, options = args[0].device, dict(kwargs)
         target, count = self._target_of(device), options.pop("count")
         try:
-            backward, _ = drafted_backward(self.launchers, target, args[:count], args[count:], **options)
-            binaries = self._binaries(backward, device)
+            draft, names = self.launchers.backward(target, args[:count], args[count:], **options)
+            binaries = self._binaries(draft, device)
             is_trusted = _is_unchecked(target) or self._trusted.issuperset(binaries)
             if not is_trusted and not is_capturing(device):
                 raise kc.KernelUnavailable("its saved tensors came back in a layout for which it was not checked")
-            return backward.plan(binaries, device), is_trusted
+            return plan_for(draft, binaries, device, [*names, *kwargs]), is_trusted
         except kc.KernelUnavailable as error:
             report(f"The backward kernel of {self._op}", error, "The reference computes its gradients.")
             raise
 
-    def _binaries(self, one_pass: Drafted, device: torch.device) -> list[Any]:
-        return [self._binary(each, device, one_pass.draft.target.arch) for each in one_pass.draft.launches]
+    def _binaries(self, draft: Draft, device: torch.device) -> list[Any]:
+        return [self._binary(each, device, draft.target.arch) for each in draft.launches]
 
     def _binary(self, launch: Launch, device: torch.device, arch: str) -> Any:
         if self._unbuilt and (reason := self._unbuilt.get((arch, launch.kind()))):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ._buffers import Buffer, Sizes
 from ._launch import ceil_div, power_of_two
-from ._plan import Buffer, Sizes
 from ._target import Tuning
 
 # Elements for each thread: two 16-byte loads of 16-bit values, both in flight before the first is used.

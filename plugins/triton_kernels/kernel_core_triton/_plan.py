@@ -1,179 +1,118 @@
-"""What a call does, worked out once from its tensors' layouts: the buffers to allocate, and the launches.
+"""A draft and its binaries as one function of straight-line Python, kept for all calls of the same signature."""
 
-A launcher never sees data. It gets a `Buffer` for each tensor, adds to a `Draft`, and returns the buffers that are its
-result. The `Plan` made from that serves every later call with the same layouts.
-"""
-
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from math import prod
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import kernel_core as kc
 
-from ._launch import Launch, current_device_and_stream
-from ._target import Target, Tuning
+from ._buffers import Buffer
+from ._draft import Draft, TorchCall
+from ._launch import ceil_div, current_device_and_stream
 
-Sizes = tuple[int, ...]
-Plan = Callable[[list[Tensor], list[Any]], Any]  # takes the call's tensors and their addresses, and adds to both lists
+Plan = Callable[..., Any]  # of the call's own arguments
+Plans = dict[Hashable, Plan]
 
-
-@dataclass(slots=True)
-class Buffer:
-    """A tensor without its data. `slot` is its place among a plan's tensors, which its views share."""
-
-    slot: int
-    shape: Sizes
-    strides: Sizes
-    dtype: torch.dtype
-    misalignment: int = 0  # bytes past a multiple of 16
-    requires_grad: bool = False
-
-    def numel(self) -> int:
-        return prod(self.shape)
-
-    def span(self) -> int:
-        """Elements from the first to the last."""
-        ends = zip(self.shape, self.strides, strict=True)
-        return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in ends)
-
-    def is_contiguous(self) -> bool:
-        dense = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return all(size == 1 or stride == expected for size, stride, expected in dense)
-
-    def expanded(self, shape: Sizes) -> "Buffer":
-        own = [stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True)]
-        return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(own)), *own))
-
-    def permuted(self, *order: int) -> "Buffer":
-        shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
-
-    # What Triton asks of a tensor when it compiles. AMD's binaries differ for a range of over 2 GiB.
-    def data_ptr(self) -> int:
-        return self.misalignment
-
-    def ptr_range(self) -> int:
-        return self.span() * self.dtype.itemsize
+_MOST_PLANS = 1024
+_ALIGNMENT = 256  # of the buffers that share an allocation
 
 
-@dataclass(slots=True)
-class Codes:
-    """A `kc.QuantizedWeight` without its data."""
+def by_signature(planner: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Plan, bool]], plans: Plans) -> Plan:
+    """`planner` gives the plan for a call's arguments, and whether it may be kept."""
+    signature_of = kc.signature_of
 
-    codes: Buffer
-    scales: Buffer
-    shape: tuple[int, int]
-    bits: int
-    group_size: int
+    def call(*args: Any, **kwargs: Any) -> Any:
+        plan = plans.get(key := signature_of(args, kwargs))
+        if plan is None:
+            plan, lasts = planner(args, kwargs)
+            if len(plans) >= _MOST_PLANS:  # a growing cache brings a new signature with each token
+                plans.clear()
+            if lasts and key is not None:
+                plans[key] = plan
+        return plan(*args, **kwargs)
 
-
-def dense_strides(shape: Sizes) -> Sizes:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def buffers_for(arguments: dict[Any, Any]) -> tuple[dict[Any, Any], list[Tensor]]:
-    """What a launcher sees of the arguments, and their tensors by slot."""
-    tensors: list[Tensor] = []
-    return {name: _buffer_for(each, tensors) for name, each in arguments.items()}, tensors
+    return call
 
 
-def _buffer_for(value: Any, tensors: list[Tensor]) -> Any:
-    if isinstance(value, kc.QuantizedWeight):
-        parts = _buffer_for(whole_words(value.codes), tensors), _buffer_for(value.scales, tensors)
-        return Codes(*parts, value.shape, value.bits, value.group_size)
-    if not isinstance(value, Tensor):
-        return value
-    tensors.append(value)
-    layout = tuple(value.shape), value.stride(), value.dtype, value.data_ptr() % 16
-    return Buffer(len(tensors) - 1, *layout, value.requires_grad)
+def plan_for(draft: Draft, binaries: Sequence[Any], device: torch.device, parameters: Iterable[str]) -> Plan:
+    """There is a binary for each launch. All tensors are on `device`."""
+    constants: list[Any] = []
+
+    def constant(value: Any) -> str:
+        constants.append(value)
+        return f"_{len(constants)}"
+
+    def spelt(value: Any) -> str:
+        if type(value) is tuple and any(_buffers_in(value)):
+            return f"({''.join(f'{spelt(each)}, ' for each in value)})"
+        return value.name if type(value) is Buffer else constant(value)
+
+    def allocating(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> str:
+        return f"{constant(partial(torch.empty_strided, shape, strides, dtype=dtype, device=device))}()"
+
+    listed, lines = ", ".join(parameters), []
+    if binaries:
+        (current_device, current_stream), index = (
+            map(constant, current_device_and_stream()),
+            constant(device.index or 0),
+        )
+        lines += [
+            f"if {current_device}() != {index}:",  # a binary belongs to one device's context
+            f"    with {constant(_switched_to)}({index}): return _run({listed})",
+            f"_stream = {current_stream}({index})",
+        ]
+
+    # A buffer that only kernels see needs no tensor of its own.
+    calls = [step.arguments for step in draft.steps if type(step) is TorchCall]
+    seen, addresses, size = {each.name for each in _buffers_in((draft.result, *calls))}, {}, 0
+    for each in draft.buffers:
+        if each.name in seen:
+            lines.append(f"{each.name} = {allocating(each.shape, each.strides, each.dtype)}")
+        else:
+            addresses[each.name] = f"_base + {constant(size)}"
+            size += ceil_div(each.numel() * each.dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
+    if addresses:
+        lines.append(f"_base = (_scratch := {allocating((size,), (1,), torch.uint8)}).data_ptr()")
+
+    remaining = iter(binaries)
+    for step in draft.steps:
+        if isinstance(step, TorchCall):
+            lines.append(f"{step.result.name} = {constant(step.function)}({', '.join(map(spelt, step.arguments))})")
+            continue
+        binary = next(remaining)
+        given = [f"*{constant((step.programs, 1, 1))}", "_stream"]
+        # The three that are None are for the hooks of Triton's own profiler.
+        arguments = binary.function, binary.packed_metadata, None, None, None, *step.arguments
+        for are_buffers, run in groupby(arguments, lambda each: type(each) is Buffer):
+            if are_buffers:
+                given += [addresses.get(each.name) or f"{each.name}.data_ptr()" for each in run]
+            else:
+                given.append(f"*{constant(tuple(run))}")
+        lines.append(f"{constant(binary.run)}({', '.join(given)})")
+    lines.append(f"return {spelt(draft.result)}")
+    return _maker(len(constants), listed, "\n        ".join(lines))(*constants)
 
 
-def whole_words(codes: Tensor) -> Tensor:
-    """Kernels read four bytes at once, and a view into a larger buffer of bytes may start anywhere."""
-    return codes.clone() if codes.data_ptr() % 4 else codes
+@lru_cache(maxsize=256)
+def _maker(constants: int, parameters: str, body: str) -> Callable[..., Plan]:
+    """Sizes are among the constants, so each step of a decoding finds its code here."""
+    names = ", ".join(f"_{number + 1}" for number in range(constants))
+    source = f"def make({names}):\n    def _run({parameters}):\n        {body}\n    return _run"
+    made: dict[str, Any] = {}
+    exec(compile(source, "<kernel_core_triton plan>", "exec"), made)
+    return made["make"]  # type: ignore[no-any-return]
 
 
-@dataclass(slots=True)
-class Draft:
-    target: Target
-    given: int  # tensors that come with the call
-    buffers: list[Buffer] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
-    library_kernels: list[Hashable] = field(default_factory=list)  # what picks each kernel of torch's that is checked
-
-    @property
-    def tuning(self) -> Tuning:
-        return self.target.tuning
-
-    def new(self, shape: Sizes, dtype: torch.dtype = torch.float32) -> Buffer:
-        self.buffers.append(Buffer(self.given + len(self.buffers), shape, dense_strides(shape), dtype))
-        return self.buffers[-1]
-
-    def new_like(self, like: Buffer) -> Buffer:
-        return self.new(like.shape, like.dtype)
-
-    def launch(self, kernel: Any, programs: int, /, *args: Any, **options: Any) -> None:
-        """Grids have one axis, because the other two end at 65,535."""
-        if programs > self.tuning.most_programs:
-            raise kc.KernelUnavailable("the call needs more programs than one launch can hold")
-        if programs:
-            named = [options.pop(each.name) for each in kernel.params[len(args) :]]
-            self.launches.append(Launch(kernel, programs, (*args, *named), options))
-
-    def plan(self, result: Any, binaries: Sequence[Any], device: torch.device) -> Plan:
-        """`result` holds buffers, in tuples or as the arguments of a `partial`, which is called after the launches."""
-        allocations = [partial(torch.empty, each.shape, dtype=each.dtype, device=device) for each in self.buffers]
-        finish, index = _resolver(result), device.index or 0
-        # A launch picks its arguments from one list: the addresses, the stream, and then all constants.
-        stream, constants, launches = self.given + len(allocations), list[Any](), []
-
-        def place(value: Any) -> int:
-            if type(value) is Buffer:
-                return value.slot
-            constants.append(value)
-            return stream + len(constants)
-
-        for launch, binary in zip(self.launches, binaries, strict=True):
-            rest = (binary.function, binary.packed_metadata, None, None, None, *launch.arguments)
-            places = (*map(place, (launch.programs, 1, 1)), stream, *map(place, rest))
-            launches.append((binary.run, itemgetter(*places)))
-        if not launches:
-            return lambda tensors, _: finish(tensors + [allocate() for allocate in allocations])
-        current_device, current_stream = current_device_and_stream()
-
-        def run(tensors: list[Tensor], values: list[Any]) -> Any:
-            for allocate in allocations:
-                tensors.append(new := allocate())
-                values.append(new.data_ptr())
-            values.append(current_stream(index))
-            values += constants
-            if current_device() == index:
-                for start, pick in launches:
-                    start(*pick(values))
-            else:  # a binary belongs to one device's context
-                with torch.cuda.device(index):
-                    for start, pick in launches:
-                        start(*pick(values))
-            return finish(tensors)
-
-        return run
+def _buffers_in(value: Any) -> Iterator[Buffer]:
+    if type(value) is Buffer:
+        yield value
+    elif type(value) is tuple:
+        for each in value:
+            yield from _buffers_in(each)
 
 
-def _resolver(result: Any) -> Callable[[list[Tensor]], Any]:
-    if type(result) is Buffer:
-        return itemgetter(result.slot)
-    if type(result) is tuple:
-        if len(result) > 1 and all(type(each) is Buffer for each in result):
-            return itemgetter(*[each.slot for each in result])
-        parts = [_resolver(each) for each in result]
-        return lambda tensors: tuple([part(tensors) for part in parts])
-    if type(result) is partial:
-        function, arguments = partial(result.func, **result.keywords), _resolver(result.args)
-        return lambda tensors: function(*arguments(tensors))
-    return lambda _: result
+def _switched_to(index: int) -> Any:
+    return torch.cuda.device(index)

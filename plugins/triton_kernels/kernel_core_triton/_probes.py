@@ -10,10 +10,11 @@ from torch import Tensor
 
 import kernel_core as kc
 
-from ._plan import Buffer, Codes, Sizes
+from ._buffers import Buffer, Codes, Sizes
 
 _NORM = "norm norm_weight:i norm_bias:i eps offset quantize_input"
-# The parameters that the kernels take, with a letter for each of a tensor's last axes. Capitals keep their size.
+# The parameters that the kernels take, with a letter for each of a tensor's last axes. Capitals keep their size,
+# except that h (heads), H and G (the features of all heads and key heads) follow g (key heads).
 _PARAMETERS = {
     "rms_norm": "x:ni weight:i eps offset",
     "add_rms_norm": "x:ni residual:ni weight:i eps offset",
@@ -30,6 +31,9 @@ _PARAMETERS = {
     "attention": "q:bhsD k:bgkD v:bgkV mask:bhsk causal scale window softcap",
     "cached_attention": "q:bhsD k:bgsD v:bgsD keys:bgkD values:bgkD cos:bsP sin:bsP mask:bhsk causal scale softcap "
     "interleaved q_norm:D k_norm:D eps offset",
+    "attention_block": "x:bsi norm_weight:i q_weight:Hi k_weight:Gi v_weight:Gi o_weight:iH cos:bsP sin:bsP keys:bgkD "
+    "values:bgkD mask:bhsk q_bias:H k_bias:G v_bias:G o_bias:i q_norm:D k_norm:D eps scale window quantize_input",
+    "mlp_block": "x:ri norm_weight:i gate_weight:oi up_weight:oi down_weight:io eps activation quantize_input",
 }
 AXES = {op: dict(each.partition(":")[::2] for each in text.split()) for op, text in _PARAMETERS.items()}
 
@@ -52,8 +56,8 @@ def shrunk(op: str, given: dict[str, Any], suits: Callable[[dict[str, Any]], boo
 
     def call(sizes: dict[str, int]) -> dict[str, Any]:
         if "k" in sizes:
-            group = whole["h"] // max(whole["g"], 1)
-            sizes = sizes | dict(h=sizes["g"] * group, k=sizes["s" if is_prompt else "k"])
+            heads = {axis: whole[axis] * sizes["g"] // max(whole["g"], 1) for axis in "hHG" if axis in whole}
+            sizes = sizes | heads | dict(k=sizes["s" if is_prompt else "k"])
         return given | {name: _resized(given[name], [sizes[axis] for axis in axes]) for name, axes in names.items()}
 
     sizes = whole

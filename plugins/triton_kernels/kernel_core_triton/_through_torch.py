@@ -1,11 +1,18 @@
 """The ops for which torch has a tuned kernel of its own. These need no Triton."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 
 import kernel_core as kc
 
-from . import _blas
+from . import _blas, _fused_attention
+from ._guard import Guard
 from ._reference import definition
+from ._samples import SAMPLES
+from ._target import Target
 
 
 def _one_kernel(call: kc.Call) -> str | None:
@@ -21,11 +28,14 @@ def _in_float32(call: kc.Call) -> str | None:
 _LIMITS = {"rms_norm": _one_kernel, "layer_norm": _one_kernel, "softmax": None, "cross_entropy": _in_float32}
 
 
-def declare_torch_routes(op: str, blas: str, priority: int, dtypes: tuple[torch.dtype, ...]) -> list[kc.Kernel]:
+def declare_torch_routes(
+    op: str, target_of: Callable[[torch.device], Target], blas: str, **rank: Any
+) -> list[kc.Kernel]:
+    route: Any = partial(kc.Kernel, op, differentiable=True, note="through torch")
     if op == "linear":
-        return [kc.Kernel(op, _blas.linear, name=blas, differentiable=True, note="through torch")]
-    if op not in _LIMITS:
-        return []
+        return [route(_blas.linear, name=blas)]
+    if op == "attention":
+        guard = Guard(op, "sdpa", "_fused_attention.attention", target_of)
+        return [route(guard.run, name="sdpa", accepts=_fused_attention.declines, samples=SAMPLES[op], **rank)]
     # Within these limits the definition is that one kernel, so there is nothing to add but the rank.
-    limits = dict(priority=priority, dtypes=dtypes, accepts=_LIMITS[op], differentiable=True, note="through torch")
-    return [kc.Kernel(op, definition(op), name="torch", **limits)]  # type: ignore[arg-type]
+    return [route(definition(op), name="torch", accepts=_LIMITS[op], **rank)] if op in _LIMITS else []

@@ -1,6 +1,6 @@
 """One file for each op: its Triton kernels, and the launchers that call them. Only these files import Triton.
 
-A launcher drafts a call's plan (`_plan.py`). A launcher `f` with a backward pass has two more beside it, which make its
+A launcher drafts a call's plan (`_draft.py`). A launcher `f` with a backward pass has two more beside it, which make its
 `kc.Gradient`: `f_saving`, and `f_gradients`, whose result is a call that gives the gradients by name.
 
 Rules that every kernel keeps, since no interpreter shows their breach:
@@ -12,10 +12,8 @@ Rules that every kernel keeps, since no interpreter shows their breach:
 - The hardware's `max` drops NaN. A NaN must reach the result through a sum.
 """
 
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 Saved = tuple[Any, ...]  # buffers, and None in the place of those that a call lacks
 Needs = Collection[str]
-Gradients = partial[Mapping[str, Any]]

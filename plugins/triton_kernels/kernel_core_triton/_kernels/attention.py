@@ -2,16 +2,16 @@
 """Forward `attention` by online softmax: over tiles of queries or, when there are few, also over shares of the keys."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._launch import ceil_div, power_of_two
 from .._layout import moving_strides
-from .._plan import Buffer, Draft
 from .._target import Tiles, tile_for
 from .softmax import NEVER, finite_or_zero
 
@@ -163,11 +163,11 @@ def join_splits(partials, statistics, out, splits, V_DIM: tl.constexpr, V_BLOCK:
 def _attention(
     draft: Draft, tiles: Tiles, most_splits: int, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, causal: bool,
     scale: float | None, window: int | None, softcap: float | None, merged: bool = False,
-) -> Buffer | partial[torch.Tensor]:  # fmt: skip
+) -> Buffer:  # fmt: skip
     (batch, heads, queries, dim), (_, key_heads, keys, v_dim) = q.shape, v.shape
     out = draft.new((batch, queries, heads * v_dim) if merged else (batch, heads, queries, v_dim), q.dtype)
     if not out.numel() or not keys:
-        return partial(torch.Tensor.zero_, out)
+        return draft.call(torch.Tensor.zero_, out, shape=out.shape, dtype=out.dtype)
     tile = tile_for(draft.tuning.float32_attention if q.dtype == torch.float32 else tiles, max(dim, v_dim))
     bundle, mask_strides = heads // key_heads, None
     if mask is not None:
@@ -199,10 +199,10 @@ def _attention(
     return out
 
 
-def tiled(draft: Draft, **arguments: Any) -> Any:
+def tiled(draft: Draft, **arguments: Any) -> Buffer:
     tiles = draft.tuning.attention if arguments["mask"] is None else draft.tuning.masked_attention
     return _attention(draft, tiles, 1, **arguments)
 
 
-def split(draft: Draft, **arguments: Any) -> Any:
+def split(draft: Draft, **arguments: Any) -> Buffer:
     return _attention(draft, draft.tuning.split_attention, _MOST_SPLITS, **arguments)

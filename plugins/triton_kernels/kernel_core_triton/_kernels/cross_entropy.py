@@ -1,15 +1,15 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`cross_entropy`. It keeps two numbers for each row, and never stores the probabilities."""
 
-from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._layout import elementwise_tile, reducing_tile
-from .._plan import Buffer, Draft
-from . import Gradients, Needs, Saved
+from . import Needs, Saved
 from .rows import load, own_tile, tile_rows
 from .softmax import peak_and_sum
 
@@ -102,7 +102,7 @@ def cross_entropy_saving(
 
 def cross_entropy_gradients(
     draft: Draft, grads: Saved, saved: Saved, needs: Needs, ignore_index: int, **_: Any
-) -> Gradients:
+) -> Buffer:
     (grad,), (logits, labels, statistics, count) = grads, saved
     (rows, classes), logits_grad = logits.shape, draft.new_like(logits)
     tile = elementwise_tile(draft.tuning, classes)
@@ -111,4 +111,4 @@ def cross_entropy_gradients(
         logits.strides, labels.strides[0], grad.strides[0] if grad.shape else 0, rows, classes, ignore_index,
         **tile.options,
     )  # fmt: skip
-    return partial(lambda logits: dict(logits=logits), logits_grad)
+    return draft.call(lambda logits: dict(logits=logits), logits_grad)

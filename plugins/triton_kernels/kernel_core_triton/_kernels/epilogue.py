@@ -6,8 +6,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._launch import ceil_div, power_of_two
-from .._plan import Buffer, Draft
 from .gated_activation import share_and_slope
 from .rows import load, row_offsets
 

@@ -1,15 +1,15 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`gated_activation`. The backward pass computes the activation again, so only the inputs are kept."""
 
-from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._layout import as_rows, elementwise_tile
-from .._plan import Buffer, Draft
-from . import Gradients, Needs, Saved
+from . import Needs, Saved
 from .rows import load, own_tile, row_offsets
 
 
@@ -78,7 +78,7 @@ def gated_activation_saving(draft: Draft, gate: Buffer, up: Buffer, activation: 
 
 def gated_activation_gradients(
     draft: Draft, grads: Saved, saved: Saved, needs: Needs, activation: str, **_: Any
-) -> Gradients:
+) -> Buffer:
     gate_grad, up_grad = map(draft.new_like, saved)
     _elementwise(gated_backward, draft, activation, [*saved, *grads], [gate_grad, up_grad])
-    return partial(lambda gate, up: dict(gate=gate, up=up), gate_grad, up_grad)
+    return draft.call(lambda gate, up: dict(gate=gate, up=up), gate_grad, up_grad)

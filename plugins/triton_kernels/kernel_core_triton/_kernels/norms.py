@@ -1,7 +1,6 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`rms_norm`, `add_rms_norm` and `layer_norm`: one kernel, with or without a residual and a mean."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._launch import ceil_div
 from .._layout import as_rows, reducing_tile, step_of
-from .._plan import Buffer, Draft
-from . import Gradients, Needs, Saved
+from . import Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
 # Warps of the backward kernel that one processor holds. More programs than fit would only add partial sums.
@@ -180,9 +180,7 @@ def _forward(
     return out, total, means, rstds
 
 
-def rms_norm_gradients(
-    draft: Draft, grads: Saved, saved: Saved, needs: Needs, offset: float = 0.0, **_: Any
-) -> Gradients:
+def rms_norm_gradients(draft: Draft, grads: Saved, saved: Saved, needs: Needs, offset: float = 0.0, **_: Any) -> Buffer:
     """For all three norms. `extra` is the gradient of the sum with the residual."""
     x, weight, bias, means, rstds = saved
     grad, extra, width = grads[0], grads[1] if len(grads) > 1 else None, x.shape[-1]
@@ -205,10 +203,10 @@ def rms_norm_gradients(
         sizes, x_strides, grad_strides, extra_strides, step_of(weight), rows, width, offset, shares, **tile.options,
         **draft.tuning.planning_for(_RESIDENT_WARPS),
     )  # fmt: skip
-    return partial(_by_name, x_grad, *partials, dtypes=[each and each.dtype for each in (weight, bias)])
+    return draft.call(_by_name, x_grad, tuple(partials), [each and each.dtype for each in (weight, bias)])
 
 
-def _by_name(x_grad: Tensor, *partials: Tensor | None, dtypes: list[torch.dtype]) -> dict[str, Tensor | None]:
+def _by_name(x_grad: Tensor, partials: Saved, dtypes: list[torch.dtype]) -> dict[str, Tensor | None]:
     pairs = zip(partials, dtypes, strict=True)
     weight_grad, bias_grad = (None if sums is None else sums.sum(0).to(dtype) for sums, dtype in pairs)
     return dict(x=x_grad, residual=x_grad, weight=weight_grad, bias=bias_grad)

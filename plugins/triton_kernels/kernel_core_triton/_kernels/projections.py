@@ -1,8 +1,7 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """A few rows times dense or quantized weights, as in decoding, with the norm before and the epilogue after.
 
-One kernel serves `quantized_linear`, `norm_linear`, `norm_qkv` and `linear_add`. It never rounds `x`: `quantize_input`
-permits that, and would save no traffic here.
+It never rounds `x`: `quantize_input` permits that, and would save no traffic here.
 """
 
 from collections.abc import Sequence
@@ -13,9 +12,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer, Codes
+from .._draft import Draft
 from .._launch import ceil_div
 from .._layout import as_rows, step_of
-from .._plan import Buffer, Codes, Draft
 from .codes import TILE, UNIT, times_words
 from .epilogue import Ending, finish, join, splits_for
 from .rows import load, row_offsets
@@ -148,13 +148,12 @@ def _tile(weight: Weight, gated: bool) -> tuple[int, int]:
     return outputs, loaded // weight.dtype.itemsize // outputs
 
 
-def _project(
+def in_one_launch(
     draft: Draft, x: Buffer, weights: Sequence[Weight], biases: Sequence[Buffer | None], *, gated: bool = False,
     activation: str | None = None, residual: Buffer | None = None, norm: str | None = None,
     norm_weight: Buffer | None = None, norm_bias: Buffer | None = None, eps: float = 0.0, offset: float = 0.0,
-    quantize_input: bool = False,
 ) -> list[Buffer]:  # fmt: skip
-    """The weights have one format. If `gated`, the second is the first's gate."""
+    """Or in two, if the sum is split. The weights have one format. If `gated`, the second is the first's gate."""
     first, rows, inputs = weights[0], prod(x.shape[:-1]), x.shape[-1]
     width, depth = _tile(first, gated)
     counts = tuple(each.shape[0] for each in weights[: 1 if gated else None])
@@ -185,23 +184,4 @@ def _three(items: Sequence[Any]) -> list[Any]:
 
 
 def quantized_linear(draft: Draft, x: Buffer, weight: Codes, bias: Buffer | None, quantize_input: bool) -> Buffer:
-    return _project(draft, x, [weight], [bias])[0]
-
-
-def linear_add(
-    draft: Draft, x: Buffer, weight: Weight, residual: Buffer, bias: Buffer | None, quantize_input: bool
-) -> Buffer:
-    return _project(draft, x, [weight], [bias], residual=residual)[0]
-
-
-def norm_linear(
-    draft: Draft, x: Buffer, weight: Weight, bias: Buffer | None, gate_weight: Weight | None, gate_bias: Buffer | None,
-    **options: Any,
-) -> Buffer:  # fmt: skip
-    weights = [weight] if gate_weight is None else [weight, gate_weight]
-    return _project(draft, x, weights, [bias, gate_bias], gated=gate_weight is not None, **options)[0]
-
-
-def norm_qkv(draft: Draft, x: Buffer, **options: Any) -> tuple[Buffer, ...]:
-    weights, biases = ([options.pop(f"{name}_{part}") for name in "qkv"] for part in ("weight", "bias"))
-    return tuple(_project(draft, x, weights, biases, **options))
+    return in_one_launch(draft, x, [weight], [bias])[0]

@@ -7,9 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer, Codes
+from .._draft import Draft
 from .._launch import ceil_div
 from .._layout import as_rows, step_of
-from .._plan import Buffer, Codes, Draft
 from .._target import tile_for
 from .codes import TILE, UNIT
 from .epilogue import Ending, join, splits_for

@@ -1,14 +1,13 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`quantized_matmul`. Scales and zeros are applied after the sum, unless one of them varies along it."""
 
-from functools import partial
-
 import torch
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._launch import ceil_div
-from .._plan import Buffer, Draft
 from .._target import tile_for
 from .tiles import own_rows_and_columns
 
@@ -89,11 +88,11 @@ def _broadcast_strides(tensor: Buffer | None) -> tuple[int, int] | None:
 def quantized_matmul(
     draft: Draft, a: Buffer, b: Buffer, a_scale: Buffer | None, a_zero: Buffer | None, b_scale: Buffer | None,
     b_zero: Buffer | None,
-) -> Buffer | partial[torch.Tensor]:  # fmt: skip
+) -> Buffer:  # fmt: skip
     (rows, terms), columns, tuning = a.shape, b.shape[1], draft.tuning
     out = draft.new((rows, columns))
     if not terms:
-        return partial(torch.Tensor.zero_, out)
+        return draft.call(torch.Tensor.zero_, out)
     parameters = (a_scale, a_zero, b_scale, b_zero)
     strides = [_broadcast_strides(each) for each in parameters]
     if a.dtype == torch.float32 or any(each and each[axis] for each, axis in zip(strides, (1, 1, 0, 0), strict=True)):

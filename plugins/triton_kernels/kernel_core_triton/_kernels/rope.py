@@ -1,16 +1,16 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`rope`. Its backward pass is the same kernel, turning the other way."""
 
-from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._layout import as_rows, elementwise_tile
-from .._plan import Buffer, Draft
-from . import Gradients, Needs, Saved
+from . import Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
 
@@ -89,14 +89,14 @@ def rope_saving(draft: Draft, x: Buffer, cos: Buffer, sin: Buffer, interleaved: 
     return rope(draft, x, cos, sin, interleaved), (x if cos.requires_grad or sin.requires_grad else None, cos, sin)
 
 
-def rope_gradients(draft: Draft, grads: Saved, saved: Saved, needs: Needs, interleaved: bool, **_: Any) -> Gradients:
+def rope_gradients(draft: Draft, grads: Saved, saved: Saved, needs: Needs, interleaved: bool, **_: Any) -> Buffer:
     (grad,), (x, cos, sin) = grads, saved
     x_grad = rope(draft, grad, cos, sin, interleaved, -1.0) if "x" in needs else None
-    return partial(_by_name, x_grad, grad, x, cos, sin, interleaved=interleaved)
+    return draft.call(_by_name, x_grad, grad, x, cos, sin, interleaved)
 
 
 def _by_name(
-    x_grad: Tensor | None, grad: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, *, interleaved: bool
+    x_grad: Tensor | None, grad: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> dict[str, Tensor | None]:
     found = dict(x=x_grad)
     if x is not None:  # few models learn their tables, so torch does these sums

@@ -1,15 +1,15 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """`softmax` along any dimension, and the running sum of exponentials that `cross_entropy` shares."""
 
-from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from .._buffers import Buffer
+from .._draft import Draft
 from .._layout import as_rows, reducing_tile
-from .._plan import Buffer, Draft
-from . import Gradients, Needs, Saved
+from . import Needs, Saved
 from .rows import load, row_offsets, tile_rows
 
 _ABREAST = (
@@ -115,5 +115,5 @@ def softmax_saving(draft: Draft, x: Buffer, dim: int) -> tuple[Buffer, Saved]:
     return out, (out,)
 
 
-def softmax_gradients(draft: Draft, grads: Saved, saved: Saved, needs: Needs, dim: int, **_: Any) -> Gradients:
-    return partial(lambda x: dict(x=x), _along(softmax_backward, draft, dim, *saved, *grads))
+def softmax_gradients(draft: Draft, grads: Saved, saved: Saved, needs: Needs, dim: int, **_: Any) -> Buffer:
+    return draft.call(lambda x: dict(x=x), _along(softmax_backward, draft, dim, *saved, *grads))

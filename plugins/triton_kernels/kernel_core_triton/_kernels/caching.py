@@ -1,18 +1,13 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""`cached_attention`: one launch for the head norms, the rotations and the cache's new places, and then attention."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""All between a layer's projections and its attention, in one launch: head norms, rotations, the cache's new places."""
 
 import triton
 import triton.language as tl
 
-from .. import _fused_attention
+from .._buffers import Buffer
+from .._draft import Draft
 from .._launch import ceil_div
 from .._layout import elementwise_tile, moving_strides, step_of
-from .._plan import Buffer, Draft
-from . import attention
 from .rope import turn_rows
 from .rows import load, tile_rows
 
@@ -70,11 +65,11 @@ def turn_and_store(
         )  # fmt: skip
 
 
-def _cached(
-    attend: Callable[..., Any], draft: Draft, q: Buffer, k: Buffer, v: Buffer, keys: Buffer, values: Buffer,
+def turned_queries(
+    draft: Draft, q: Buffer, k: Buffer, v: Buffer, keys: Buffer, values: Buffer,
     cos: Buffer | None, sin: Buffer | None, interleaved: bool, q_norm: Buffer | None, k_norm: Buffer | None, eps: float,
-    offset: float, **options: Any,
-) -> Any:  # fmt: skip
+    offset: float,
+) -> Buffer:  # fmt: skip
     (batch, heads, seq, dim), (_, key_heads, total, _) = q.shape, keys.shape
     turned, pairs = draft.new_like(q), 0 if cos is None else cos.shape[2]
     tile = elementwise_tile(draft.tuning, pairs or dim)
@@ -86,9 +81,4 @@ def _cached(
         (step_of(q_norm), step_of(k_norm)), batch * seq, seq, heads, key_heads, total - seq, q_tiles, k_tiles, eps,
         offset, dim, pairs, interleaved, **tile.options,
     )  # fmt: skip
-    return attend(draft, q=turned, k=keys, v=values, window=None, merged=True, **options)
-
-
-split = partial(_cached, attention.split)
-tiled = partial(_cached, attention.tiled)
-through_torch = partial(_cached, _fused_attention.attention)
+    return turned
