@@ -1,7 +1,7 @@
-"""One workload, verified and then timed beside eager torch and `torch.compile`."""
+"""Each workload on every kernel that takes it, verified and then timed beside eager torch and `torch.compile`."""
 
-import statistics
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,43 +10,75 @@ import torch
 from torch import Tensor
 
 import kernel_core as kc
-from kernel_core._measure.timing import time_in_turns
 from kernel_core.testing import assert_near
 
-from . import models
+from . import cards, models
 from .peers import PEERS
+from .processes import Place
+from .timing import Run, median_seconds
 
-Run = Callable[[], object]
+Key = tuple[str, str]  # a phase, and a workload's label
 
+PARTS = "parts"
+EAGER, COMPILED = "eager torch", "torch.compile"
 _COLD_BYTES = 400e6  # several times the largest cache, which is an MI300X's 256 MB at worst
 _MOST_COPIES = 24
 _AGREEMENT = 3.2e-2  # of a result's largest value: the peers round at each step, in bfloat16
+_WRITTEN = ("keys", "values")
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds for a call. `device` times are of replayed graphs; `host` times are of calls made from Python."""
+    """Seconds for a call, by kernel or peer. `device` times are of replayed graphs; `host` times, from Python."""
 
-    kernel: str
+    op: str
+    default: str  # the kernel that runs if none is named
     moved: int  # bytes: each input and each result once
     device: dict[str, float]
     host: dict[str, float]
 
+    @property
+    def kernels(self) -> list[str]:
+        return [name for name in self.device if name not in (EAGER, COMPILED)]
 
-def copy_bandwidth(device: torch.device) -> float:
+
+def workloads(ops: Sequence[str], model: models.Model, tokens: int) -> dict[Key, models.Workload]:
+    steps = {"decode": (1, tokens // 2), "prefill": (tokens, tokens), "training": (tokens // 2, tokens // 2)}
+    return {
+        (phase, each.label): each
+        for phase, sizes in steps.items()
+        for each in models.workloads(model, torch.bfloat16, *sizes, training=phase == "training")
+        if each.op in ops and (phase != "training" or each.op in models.WITH_A_BACKWARD_KERNEL)
+    }
+
+
+def copy_bandwidth(place: Place, _: object = None) -> Iterator[float]:
     """Bytes a second, read and written together."""
+    device = place.torch_device
     source = torch.ones(2**28 if device.type == "cuda" else 2**16, dtype=torch.uint8, device=device)
     copies = [partial(torch.empty_like(source).copy_, source)] * 4
-    return 2 * source.nbytes * len(copies) / _median_seconds({"copy": _as_a_graph(copies, device)}, device)["copy"]
+    yield 2 * source.nbytes * len(copies) / median_seconds({"copy": _as_a_graph(copies, device)}, device)["copy"]
 
 
-def measure(workload: models.Workload, backend: str, device: torch.device) -> Timing:
+def measure_each(place: Place, planned: dict[Key, models.Workload]) -> Iterator[tuple[Key, Timing | str]]:
+    place.call_as_users_do()
+    for category in (kc.PluginWarning, kc.FallbackWarning):
+        warnings.simplefilter("error", category)
+    for key, workload in planned.items():
+        try:
+            yield key, _measure(workload, place)
+        except Exception as error:
+            yield key, f"{type(error).__name__}: {error}"
+
+
+def _measure(workload: models.Workload, place: Place) -> Timing:
+    device = place.torch_device
     make = partial(models.made, workload.specs, partial(_random, workload, device))
     ours = [make()]
-    function = partial(getattr(kc.ops, workload.op), backend=backend)
-    with kc.trace() as trace:
-        results = _step(function, ours[0])
-    moved = sum(each.nbytes for each in (*ours[0].values(), *results) if hasattr(each, "nbytes"))
+    default, kernels = _kernels(workload.op, ours[0], place)
+    moved = sum(
+        each.nbytes for each in (*ours[0].values(), *_step(kernels[default], ours[0])) if hasattr(each, "nbytes")
+    )
     if device.type == "cuda":  # calls take turns over copies of their inputs, so that none is served from a cache
         ours += [make() for _ in range(min(_MOST_COPIES, int(_COLD_BYTES // moved)))]
     dtype = next(iter(workload.specs.values())).dtype
@@ -56,22 +88,42 @@ def measure(workload: models.Workload, backend: str, device: torch.device) -> Ti
 
     torch.compiler.reset()
     peer = PEERS[workload.op]
-    compiler = "inductor" if device.type == "cuda" else "eager"
-    compiled: Callable[..., Any] = torch.compile(peer, dynamic=False, backend=compiler)
-    rivals: dict[str, Callable[..., Any]] = {"eager torch": peer, "torch.compile": compiled}
-    for name, rival in rivals.items():
-        for mine, theirs in zip(results, _step(rival, dense[0]), strict=True):
+    contestants = {name: (kernel, ours) for name, kernel in kernels.items()}
+    contestants |= {EAGER: (peer, dense), COMPILED: (torch.compile(peer, dynamic=False, backend=place.compiler), dense)}
+    expected = _effects(peer, dense[0])
+    for name, (function, copies) in contestants.items():
+        for found, true in zip(_effects(function, copies[0]), expected, strict=True):
             try:
-                assert_near(mine, theirs, _AGREEMENT * float(theirs.abs().max()))
+                assert_near(found, true, _AGREEMENT * float(true.abs().max()))
             except AssertionError as error:
-                raise AssertionError(f"a result differs from that of {name}: {error}") from None
+                raise AssertionError(f"a result of {name} differs from that of {EAGER}: {error}") from None
 
-    contestants: dict[str, Any] = {"ours": (function, ours), "eager": (peer, dense), "compiled": (compiled, dense)}
     runs = {name: [partial(_step, run, each) for each in copies] for name, (run, copies) in contestants.items()}
-    graphs = _median_seconds({name: _as_a_graph(each, device) for name, each in runs.items()}, device)
-    calls = _median_seconds({name: partial(_all, each) for name, each in runs.items()}, device)
+    graphs = median_seconds({name: _as_a_graph(each, device) for name, each in runs.items()}, device)
+    calls = median_seconds({name: partial(_all, each) for name, each in runs.items()}, device)
     on_the_device, from_python = ({name: each[name] / len(ours) for name in runs} for each in (graphs, calls))
-    return Timing(trace.records[0].name, moved, on_the_device, from_python)
+    return Timing(workload.op, default, moved, on_the_device, from_python)
+
+
+def _kernels(op: str, arguments: dict[str, Any], place: Place) -> tuple[str, dict[str, Callable[..., Any]]]:
+    """The default's name, and a call of each kernel that accepts. A composite's parts count as one."""
+    routes = {name: [f"{place.name}/{name}"] for name in cards.kernel_names(place.plugin, op)}
+    routes[PARTS] = [PARTS, place.name]
+    kernels: dict[str, Callable[..., Any]] = {}
+    for name, backend in routes.items():
+        chosen = kc.explain(op, **arguments, backend=backend).chosen
+        if chosen and chosen.name == name:
+            kernels[name] = partial(getattr(kc.ops, op), backend=backend)
+    why = kc.explain(op, **arguments)
+    if why.chosen is None or why.chosen.backend not in (place.name, PARTS) or why.chosen.name not in kernels:
+        raise AssertionError(f"{place.name} does not serve {why}")
+    return why.chosen.name, kernels
+
+
+def _effects(function: Callable[..., Any], arguments: dict[str, Any]) -> list[Tensor]:
+    """The results, and the arguments that it writes to. Those are copies, so that no call does another's writing."""
+    written = {name: arguments[name].clone() for name in _WRITTEN if name in arguments}
+    return [*_step(function, arguments | written), *written.values()]
 
 
 def _random(workload: models.Workload, device: torch.device, name: str, spec: kc.TensorSpec) -> Tensor:
@@ -115,9 +167,3 @@ def _as_a_graph(runs: Sequence[Run], device: torch.device) -> Run:
     with torch.cuda.graph(graph, stream=stream):
         _all(runs)
     return graph.replay
-
-
-def _median_seconds(runs: dict[str, Run], device: torch.device) -> dict[str, float]:
-    rounds, turn = (7, 0.002) if device.type == "cuda" else (1, 0.0)
-    times = time_in_turns(runs, device, rounds=rounds, turn_seconds=turn)
-    return {name: statistics.median(each) for name, each in times.items()}

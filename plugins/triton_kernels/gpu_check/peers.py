@@ -34,6 +34,27 @@ def _quantized_matmul(a: Tensor, b: Tensor, b_scale: Tensor, a_scale: Tensor | N
     return product * b_scale if a_scale is None else product * a_scale * b_scale
 
 
+def _norm_linear(x: Tensor, weight: Tensor, norm_weight: Tensor, activation: str, gate_weight: Tensor) -> Tensor:
+    normed = _rms_norm(x, norm_weight)
+    return F.silu(F.linear(normed, gate_weight)) * F.linear(normed, weight)
+
+
+def _norm_qkv(
+    x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor, norm_weight: Tensor
+) -> tuple[Tensor, ...]:
+    normed = _rms_norm(x, norm_weight)
+    return F.linear(normed, q_weight), F.linear(normed, k_weight), F.linear(normed, v_weight)
+
+
+def _cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cos: Tensor, sin: Tensor, causal: bool
+) -> Tensor:
+    cos, sin, past = cos.unsqueeze(1), sin.unsqueeze(1), keys.shape[2] - q.shape[2]
+    keys[:, :, past:], values[:, :, past:] = _rope(k, cos, sin), v
+    return _attention(_rope(q, cos, sin), keys, values).transpose(1, 2).flatten(2)
+
+
+# In place of a quantized weight, each is given the dense one that the codes stand for.
 PEERS: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm,
     "add_rms_norm": _add_rms_norm,
@@ -44,6 +65,10 @@ PEERS: dict[str, Callable[..., Any]] = {
     "cross_entropy": lambda logits, target: F.cross_entropy(logits.float(), target),
     "attention": _attention,
     "linear": lambda x, weight: F.linear(x, weight),
-    "quantized_linear": lambda x, weight: F.linear(x, weight),  # given the dense weight that the codes stand for
+    "quantized_linear": lambda x, weight: F.linear(x, weight),
     "quantized_matmul": _quantized_matmul,
+    "norm_linear": _norm_linear,
+    "norm_qkv": _norm_qkv,
+    "linear_add": lambda x, weight, residual: residual + F.linear(x, weight),
+    "cached_attention": _cached_attention,
 }

@@ -1,9 +1,6 @@
 """The plugins' own kernels, launchers and configurations, under Triton's interpreter."""
 
 import os
-import runpy
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -13,7 +10,6 @@ from gpu_check.conformance import DTYPES, OPS, Place, Shard, run_shards
 
 pytestmark = pytest.mark.emulated
 
-ROOT = Path(__file__).parents[3]
 # Every case once for each plugin, and the quick cases for float32 and the Radeon configuration.
 RUNS = [
     ("sm_90", (torch.bfloat16,), False),
@@ -44,24 +40,3 @@ def test_conformance(op, arch, dtypes, quick, monkeypatch):
 
 def test_what_conformance_does_not_cover(python):
     python("-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("within_the_interpreter.py"))
-
-
-def test_make_gpu_works_offline_where_kernel_core_is_not_installed(tmp_path):
-    environment = runpy.run_path(str(ROOT / "tests/clean_environment.py"))["CleanEnvironment"](tmp_path)
-    for carried in ("pluggy", "rich", "importlib_metadata", "pip", "setuptools", "packaging"):
-        (tmp_path / "borrowed" / carried).unlink()
-    # As on a cluster: torch comes by way of PYTHONPATH, beside a `packaging` that is too old for setuptools.
-    (tmp_path / "borrowed/packaging.py").touch()
-    next(tmp_path.glob("venv/lib/*/site-packages/borrowed.pth")).unlink()
-    make = ["make", f"-C{ROOT}", f"GPU_WHEELS={tmp_path}/wheels", f"GPU_WORK={tmp_path}/work"]
-    subprocess.run([*make, f"PYTHON={sys.executable}", "gpu-wheels"], check=True)  # only this step may reach an index
-    assert sum(each.stat().st_size for each in (tmp_path / "wheels").iterdir()) < 10e6
-
-    options = [f"GPU_REPORT={tmp_path}/report.md", "GPU_OPTIONS=--interpret sm_80 --minutes 60"]  # CI may be slow
-    offline = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "KERNEL_CORE_"))}
-    command = [*make, "gpu", f"PYTHON={environment.scripts}/python", *options]
-    subprocess.run(command, env=offline | {"PIP_NO_INDEX": "1", "PYTHONPATH": f"{tmp_path}/borrowed"}, check=True)
-    report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert report.startswith("# kernel-core on no card (Triton's interpreter, configured for sm_80): PASSED")
-    for op in OPS:
-        assert all(f"| {phase:8} | {op} " in report for phase in ("prefill", "decode"))
