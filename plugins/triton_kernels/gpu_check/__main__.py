@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from . import benchmark, cards, models
 from .conformance import DTYPES, OPS, Outcome, Shard, run_shards
 from .findings import STAGES, Findings, Scope, dtype_names, status_of
