@@ -51,8 +51,8 @@ def _scope(options: argparse.Namespace, arch: str) -> Scope:
     return Scope(arch, interpreted, stages, ops, dtypes, options.quick or interpreted)
 
 
-def _shards(scope: Scope, plugin: str) -> list[Shard]:
-    kernels = [(op, name) for op in scope.ops for name in cards.kernel_names(plugin, op)]
+def _shards(scope: Scope, place: Place) -> list[Shard]:
+    kernels = [(op, name) for op in scope.ops for name in place.kernels(op)]
     depths = [True] if scope.quick else [True, False]
     return [Shard(op, (dtype,), quick, name) for quick in depths for dtype in scope.dtypes for op, name in kernels]
 
@@ -78,7 +78,7 @@ class _Run:
         self.findings = Findings(
             scope,
             card | software(interpreting=scope.interpreted),
-            planned=_shards(scope, self.place.plugin) if "conformance" in scope.stages else (),
+            planned=_shards(scope, self.place) if "conformance" in scope.stages else (),
             model=model if "model" in scope.stages else None,
             timings=dict.fromkeys(self.workloads),
         )

@@ -12,7 +12,7 @@ from torch import Tensor
 import kernel_core as kc
 from kernel_core.testing import assert_near
 
-from . import cards, models
+from . import models
 from .peers import PEERS
 from .processes import Place
 from .timing import Run, median_seconds
@@ -62,6 +62,7 @@ def copy_bandwidth(place: Place, _: object = None) -> Iterator[float]:
 
 def measure_each(place: Place, planned: dict[Key, models.Workload]) -> Iterator[tuple[Key, Timing | str]]:
     place.call_as_users_do()
+    kc.configure(disable=place.promoted())  # an earlier run's winners must win again to stay in the entry
     for category in (kc.PluginWarning, kc.FallbackWarning):
         warnings.simplefilter("error", category)
     for key, workload in planned.items():
@@ -107,7 +108,7 @@ def _measure(workload: models.Workload, place: Place) -> Timing:
 
 def _kernels(op: str, arguments: dict[str, Any], place: Place) -> tuple[str, dict[str, Callable[..., Any]]]:
     """The default's name, and a call of each kernel that accepts. A composite's parts count as one."""
-    routes = {name: [f"{place.name}/{name}"] for name in cards.kernel_names(place.plugin, op)}
+    routes = {name: [f"{place.name}/{name}"] for name in place.kernels(op)}
     routes[PARTS] = [PARTS, place.name]
     kernels: dict[str, Callable[..., Any]] = {}
     for name, backend in routes.items():

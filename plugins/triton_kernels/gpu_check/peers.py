@@ -47,7 +47,7 @@ def _norm_qkv(
 
 
 def _cached_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cos: Tensor, sin: Tensor, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cos: Tensor, sin: Tensor, **options: Any
 ) -> Tensor:
     cos, sin, past = cos.unsqueeze(1), sin.unsqueeze(1), keys.shape[2] - q.shape[2]
     keys[:, :, past:], values[:, :, past:] = _rope(k, cos, sin), v

@@ -20,6 +20,8 @@ from . import cards, interpreter
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
+_PROMOTED = "_timed"
+
 
 @dataclass(frozen=True)
 class Place:
@@ -41,8 +43,18 @@ class Place:
         """For `torch.compile`. Beside the interpreter's times, generating code would be a waste."""
         return "inductor" if self.device else "eager"
 
+    def kernels(self, op: str) -> list[str]:
+        """Each once: an entry of `RUN_ON_HARDWARE` declares a kernel again, at a higher rank."""
+        return [name for name in cards.kernel_names(self.plugin, op) if not name.endswith(_PROMOTED)]
+
+    def promoted(self) -> list[str]:
+        """The ids of those second declarations."""
+        names = {name for op in kc.ops.__all__ for name in cards.kernel_names(self.plugin, op)}
+        return [f"{self.name}/{name}" for name in sorted(names) if name.endswith(_PROMOTED)]
+
     def prepare(self) -> None:
         if self.device is None:
+            torch.set_num_threads(1)  # on tiny sizes, more only spin
             interpreter.start()
             cards.register_on_the_cpu(self.name)
         else:

@@ -29,7 +29,8 @@ def _gaps(findings: Findings) -> dict[str, str]:
         cause = "cut short" if findings.errors else "cut short by time"
         gaps[cause] = f"These did not end: {'; '.join(unfinished)}."
     if uncovered := findings.uncovered():
-        gaps["kernels not covered"] = f"Every case was declined or skipped for {', '.join(uncovered)}."
+        which = uncovered[0] if len(uncovered) == 1 else f"{len(uncovered)} kernels"
+        gaps[f"{which} not covered"] = f"Every case was declined or skipped for {', '.join(uncovered)}."
     return gaps
 
 

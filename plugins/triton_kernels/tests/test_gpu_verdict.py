@@ -99,7 +99,16 @@ def test_a_kernel_that_ran_no_case_is_not_covered(full_run, status):
     assert title_of(full_run) == "PASSED"
     assert "rms_norm/triton took no case in float32." in markdown(full_run)
     full_run.outcomes = dict.fromkeys(full_run.planned, outcome(status))
-    assert title_of(full_run) == "INCOMPLETE (kernels not covered)"
+    assert title_of(full_run) == "INCOMPLETE (rms_norm/triton not covered)"
+
+
+def test_a_run_in_one_dtype_passes_for_the_kernels_that_take_it_if_any_does(full_run):
+    full_run.scope = replace(full_run.scope, dtypes=DTYPES[:1])
+    full_run.planned = [Shard("rms_norm", DTYPES[:1], False, name) for name in ("torch", "triton")]
+    full_run.outcomes = dict.fromkeys(full_run.planned, outcome("untested"))
+    assert title_of(full_run) == "INCOMPLETE (only bfloat16; 2 kernels not covered)"
+    full_run.outcomes[full_run.planned[1]] = outcome("passed")
+    assert title_of(full_run) == "PASSED (only bfloat16; rms_norm/torch not covered)"
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from gpu_check import cards
 from gpu_check.conformance import OPS
+from gpu_check.processes import Place
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.emulated
 ROOT = Path(__file__).parents[3]
 NEEDED = ("torch", "triton", "numpy", "pluggy", "rich")
 NEVER_LENT = {"pip", "setuptools", "importlib-metadata"}
+FLOAT32_ONLY = "cross_entropy/torch"
 TITLE = "# kernel-core on no card (Triton's interpreter, configured for sm_80): "
 
 
@@ -88,7 +89,7 @@ def test_every_stage_runs_with_the_plain_decoder(machine):
     machine.lend(*NEEDED)
     machine.make_gpu("")
     report = machine.report()
-    assert report.startswith(f"{TITLE}PASSED (interpreted; only bfloat16; quick cases)\n")
+    assert report.startswith(f"{TITLE}PASSED (interpreted; only bfloat16; quick cases; {FLOAT32_ONLY} not covered)\n")
     assert "- plugins: cpu_ref, cuda, rocm, found by importlib.metadata\n" in report
     assert "- the core's C extensions: built\n" in report
     assert "a plain torch decoder" in report
@@ -96,10 +97,10 @@ def test_every_stage_runs_with_the_plain_decoder(machine):
     rows = rows_of(report)
     assert {row[0] for row in rows if row[1] == "passed"} == {"bfloat16", "int4"}
     assert {"stock", "kernelized, bfloat16", "kernelized, int4", "torch.compile"} <= {row[0] for row in rows}
-    declared = {(op, name) for op in OPS for name in cards.kernel_names("cuda", op)}
+    declared = {(op, name) for op in OPS for name in Place("sm_80").kernels(op)} - {tuple(FLOAT32_ONLY.split("/"))}
     assert {(row[0], row[1]) for row in rows if row[-1].startswith("passed: ")} == declared
     timed = {(row[1].split()[0], row[2].split()[0]) for row in rows if row[0] in ("prefill", "decode")}
-    assert timed >= declared
+    assert timed >= declared | {("linear_add", "parts"), ("cached_attention", "parts")}
 
 
 def test_the_model_is_transformers_llama_where_that_is_installed_and_needs_no_compiler(machine):
@@ -141,3 +142,25 @@ for triton.__version__, numpy.__version__, interpreting in [
     ).splitlines()
     assert said[:3] == ["True"] * 3
     assert "--interpret cannot run with Triton 3.6.0 and NumPy 2.4.0" in said[3]
+
+
+def test_a_card_that_has_an_entry_is_measured_against_the_same_defaults(python):
+    said = python(
+        "-c",
+        """
+import torch, kernel_core as kc
+from gpu_check import benchmark, models
+from gpu_check.processes import Place
+from kernel_core_cuda._targets import RUN_ON_HARDWARE
+
+RUN_ON_HARDWARE["sm_90"] = {"rms_norm/triton"}
+place = Place("sm_90")
+place.prepare()
+place.call_as_users_do()
+print(kc.explain("rms_norm", torch.ones(1, 64), torch.ones(64)).chosen.name)
+_, timing = next(benchmark.measure_each(place, benchmark.workloads(["rms_norm"], models.SMOL, 2)))
+print(timing.default, *sorted(timing.kernels))
+""",
+    ).splitlines()
+    assert said[0].startswith("triton")
+    assert said[1] == "torch torch triton"
