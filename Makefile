@@ -44,6 +44,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.profiles
 	$(BIN)/python -m benchmarks.conformance
+	$(BIN)/python -m benchmarks.gpu_host
 
 bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.models

@@ -4,7 +4,7 @@ It runs as a script with that checkout on its path, and so imports nothing else 
 """
 
 import argparse
-import itertools
+import gc
 import json
 import runpy
 import sys
@@ -23,10 +23,10 @@ import kernel_core as kc
 
 Turn = Callable[[], float]
 
-_CALLS, _PROMPT, _STEPS = 1000, 48, 16
+_CALLS, _PROMPT, _STEPS = 1000, 8, 16
 # So narrow that what torch's ops compute on the CPU is little beside the cost of calling them.
-_SIZES = dict(vocab_size=256, hidden_size=64, num_attention_heads=4, pad_token_id=0, bos_token_id=1, eos_token_id=2)
-_GATED = dict(num_key_value_heads=2, head_dim=16, intermediate_size=128)
+_SIZES = dict(vocab_size=256, hidden_size=32, num_attention_heads=4, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+_GATED = dict(num_key_value_heads=2, head_dim=8, intermediate_size=64)
 _FAMILIES: dict[str, dict[str, Any]] = {"llama": _GATED, "gemma": _GATED, "gpt2": {}}
 
 
@@ -70,31 +70,45 @@ def _calls(op: Callable[..., Any], args: list[Any], kernel: str) -> float:
         return (time.perf_counter() - start) / _CALLS
 
 
-def _layers(count: int) -> Iterator[tuple[str, Turn]]:
+def _layers(backend: str, count: int) -> Iterator[tuple[str, Turn]]:
+    # What a run on a card, or tuning, may put ahead of the vendor's library.
+    dense = [f"{backend}/dense", f"{backend}/dense_sdpa"]
     for family, sizes in _FAMILIES.items():
-        for form in ("stock", "16 bits", "int4"):
+        for form in ("stock", "16 bits", "16 bits, dense kernels", "int4"):
             config = AutoConfig.for_model(family, **_SIZES | sizes, num_hidden_layers=count)
             model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
             if form != "stock":
                 kc.kernelize(model, quantize="int4" if form == "int4" else None)
-            yield f"{family}, {form}", partial(_decoding, model.base_model, itertools.count())
+            yield f"{family}, {form}", partial(_decoding, model.base_model, dense if "dense" in form else [])
 
 
-def _decoding(decoder: Any, turns: Iterator[int]) -> float:
-    """The layers alone, on the arguments that the model gave them. The cache grows, and each turn has its own lengths."""
-    layers, calls = decoder.h if hasattr(decoder, "h") else decoder.layers, []
-    tokens = torch.ones(1, _PROMPT + next(turns) % 8 * _STEPS, dtype=torch.int64)
-    cache = decoder(tokens, use_cache=True).cache
-    hooks = [each.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for each in layers]
-    decoder(tokens[:, :1], cache=cache)
-    for hook in hooks:
-        hook.remove()
-    start = time.perf_counter()
-    for _ in range(_STEPS):
-        for layer, args, kwargs in calls:
-            layer(*args, **kwargs)
-    seconds = time.perf_counter() - start
-    assert cache.get_seq_length() == tokens.shape[1] + 1 + _STEPS
+def _forget_plans() -> None:
+    """So that each step of a turn has a new length, and pays for its plan, as in a process's first generation."""
+    from kernel_core_triton._guard import Guard
+
+    from kernel_core import _cache
+
+    _cache.tables.plans.clear()
+    for guard in (each for each in gc.get_objects() if type(each) is Guard):
+        guard.forget_plans()
+
+
+def _decoding(decoder: Any, preferred: list[str]) -> float:
+    """The layers alone, on the arguments that the model gave them. The cache grows."""
+    _forget_plans()
+    layers, calls, tokens = decoder.h if hasattr(decoder, "h") else decoder.layers, [], torch.ones(1, _PROMPT).long()
+    with kc.use(prefer=preferred):
+        cache = decoder(tokens, use_cache=True).cache
+        hooks = [each.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for each in layers]
+        decoder(tokens[:, :1], cache=cache)
+        for hook in hooks:
+            hook.remove()
+        start = time.perf_counter()
+        for _ in range(_STEPS):
+            for layer, args, kwargs in calls:
+                layer(*args, **kwargs)
+        seconds = time.perf_counter() - start
+    assert cache.get_seq_length() == _PROMPT + 1 + _STEPS
     return seconds / (_STEPS * len(layers))
 
 
@@ -109,7 +123,7 @@ def main() -> None:
         stub["start"](Path(folder))
         backend = cards.register_on_the_cpu("sm_90")
         kc.configure(only=[backend, "cpu_ref"], strict=True)
-        turns = dict([*_ops(backend), *(_layers(layers) if layers else ())])
+        turns = dict([*_ops(backend), *(_layers(backend, layers) if layers else ())])
         print(json.dumps(list(turns)), flush=True)
         for line in sys.stdin:
             print(turns[line.strip()](), flush=True)

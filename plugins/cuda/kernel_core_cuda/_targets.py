@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from kernel_core_triton import Target, Tile, Tuning
 
-# Add the entry that `make gpu` prints once it has passed on a card, and say so in docs/gpu.md. That architecture's first
-# uses then go unchecked, and the kernels that it lists go ahead of torch's.
+# Add the entry that `make gpu` prints once it has passed on a card, and say so in docs/gpu.md. That architecture's
+# first uses then go unchecked, and the kernels that it lists go ahead of torch's.
 RUN_ON_HARDWARE: dict[str, set[str]] = {}
 
 # Every card from Ampere on offers at least this: GeForce and workstation cards, Jetson, and whatever comes next.

@@ -8,8 +8,8 @@ from kernel_core_triton import Target, Tile, Tuning
 
 from ._devices import arch_of, described
 
-# Add the entry that `make gpu` prints once it has passed on a card, and say so in docs/gpu.md. That architecture's first
-# uses then go unchecked, and the kernels that it lists go ahead of torch's.
+# Add the entry that `make gpu` prints once it has passed on a card, and say so in docs/gpu.md. That architecture's
+# first uses then go unchecked, and the kernels that it lists go ahead of torch's.
 RUN_ON_HARDWARE: dict[str, set[str]] = {}
 
 # Instinct cards. Loads are pipelined through registers here, so two stages are the most that pay.

@@ -102,7 +102,8 @@ def workloads(
     tables = dict.fromkeys(("cos", "sin"), fixed((1, tokens, model.dim // 2)))
     caching = dict(q=q, k=new, v=new, keys=cache, values=cache, **tables, causal=True, softcap=model.softcap)
     yield of("cached_attention", **caching)
-    for label, matrix in {"dense": fixed, "int4": partial(kc.QuantizedSpec, bits=4)}.items() if tokens <= 4 else ():
+    formats: dict[str, Any] = {"dense": fixed, "int4": partial(kc.QuantizedSpec, bits=4)}
+    for label, matrix in formats.items() if tokens <= 4 else ():
         queries, shared = (matrix((count * model.dim, model.width)) for count in (model.heads, model.key_heads))
         up, down = matrix((model.inner, model.width)), matrix((model.width, model.inner))
         yield of("norm_qkv", label, x=x, q_weight=queries, k_weight=shared, v_weight=shared, norm_weight=vector)

@@ -54,6 +54,17 @@ def _cached_attention(
     return _attention(_rope(q, cos, sin), keys, values).transpose(1, 2).flatten(2)
 
 
+def _mlp_block(x: Tensor, up_weight: Tensor, down_weight: Tensor, **others: Any) -> Tensor:
+    return x + F.linear(_norm_linear(x, up_weight, **others), down_weight)
+
+
+def _attention_block(
+    x: Tensor, o_weight: Tensor, keys: Tensor, values: Tensor, cos: Tensor, sin: Tensor, **weights: Tensor
+) -> Tensor:
+    q, k, v = (each.unflatten(2, (-1, keys.shape[3])).transpose(1, 2) for each in _norm_qkv(x, **weights))
+    return x + F.linear(_cached_attention(q, k, v, keys, values, cos, sin), o_weight)
+
+
 # In place of a quantized weight, each is given the dense one that the codes stand for.
 PEERS: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm,
@@ -71,4 +82,6 @@ PEERS: dict[str, Callable[..., Any]] = {
     "norm_qkv": _norm_qkv,
     "linear_add": lambda x, weight, residual: residual + F.linear(x, weight),
     "cached_attention": _cached_attention,
+    "mlp_block": _mlp_block,
+    "attention_block": _attention_block,
 }

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import kernel_core as kc
+
 from ._launch import is_capturing, is_device_fault
 from ._plan import Plans, by_signature
 from ._reference import definition
@@ -29,40 +31,60 @@ _routes: Plans = {}
 
 
 def _planned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Route, bool]:
-    given = dict(zip(("x", "weight", "bias"), args, strict=False)) | kwargs
-    x, weight, bias = given["x"], given["weight"], given.get("bias")
-    if x.dtype not in _SETTINGS or any(each is not None and each.dtype != x.dtype for each in (weight, bias)):
+    if kwargs:  # the routes have torch's own function among them, which names its parameters otherwise
+        return _by_position, True
+    x, *parameters = args
+    if x.dtype not in _SETTINGS or any(each is not None and each.dtype != x.dtype for each in parameters):
         return definition("linear"), True
     if not x.is_contiguous():  # given strided rows, torch rounds the product before it adds the bias
-        return lambda x, weight, bias=None: linear(x.contiguous(), weight, bias), True
-    if is_capturing(x.device):
-        return _rounded_once, False
-    # What is found under a stricter setting, or a looser one, need not hold once that is changed back.
-    return _route(x, weight, bias) if _is_default(x.dtype) else _until_the_default_returns, True
+        return lambda x, *rest: linear(x.contiguous(), *rest), True
+    return _tried(args, kwargs) if _is_default(x.dtype) else (_as_the_user_set, True)
 
 
-def _until_the_default_returns(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _is_default(x.dtype):
-        _routes.clear()
-        return linear(x, weight, bias)  # type: ignore[no-any-return]
-    return F.linear(x, weight, bias) if bias is None or x.ndim > 1 else F.linear(x[None], weight, bias)[0]
+def _tried(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Route, bool]:
+    return (_rounded_once, False) if is_capturing(args[0].device) else (_route(*args), True)
+
+
+def _by_position(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return linear(x, weight, bias)
 
 
 linear: Any = by_signature(_planned, _routes)
-linear.__signature__ = inspect.signature(_until_the_default_returns)
+linear.__signature__ = inspect.signature(_by_position)
+_by_default = by_signature(_tried, {})
+
+
+def for_one_signature() -> Route:
+    """`linear` for a plan, which need not look its route up again."""
+    route: Route | None = None
+
+    def run(*args: Any) -> Any:
+        nonlocal route
+        if route is not None:
+            return route(*args)
+        out, route = linear(*args), _routes.get(kc.signature_of(args, {}))
+        return out
+
+    return run
 
 
 def _is_default(dtype: torch.dtype) -> bool:
-    """Whoever lets torch accumulate in float16 has asked for that."""
     settings = torch.backends.cuda.matmul
     return getattr(settings, _SETTINGS[dtype]) and not (dtype == torch.float16 and settings.allow_fp16_accumulation)
 
 
-def _route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
+def _as_the_user_set(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Torch has been told to add in float32, or else to accumulate in float16. That may be changed back."""
+    if _is_default(x.dtype):
+        return _by_default(x, weight, bias)
+    return F.linear(x, weight, bias) if x.ndim > 1 else F.linear(x[None], weight, bias)[0]  # one rounding with a bias
+
+
+def _route(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Route:
     """The cheapest that keeps a sum in float32. It uses the call's own weight, since another might not fit."""
     inputs, eps = x.shape[-1], torch.finfo(x.dtype).eps
     if not (x.numel() and weight.numel()) or (inputs <= _UNSPLIT and bias is None):
-        return _as_it_is
+        return F.linear
     with torch.no_grad():
         lead = x.data_ptr() % 16 // x.itemsize
         probe = x.new_zeros(lead + x.numel())[lead:].view(x.shape)
@@ -82,7 +104,7 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
         # Weights of zero, say, would hide a rounding.
         shows = ((terms.to(x.dtype).sum(0, dtype=torch.float32).to(x.dtype) - true).abs() > allowed).sum() >= 4
         if shows and is_exact(F.linear):
-            return _as_it_is
+            return F.linear
         try:
             _rounded_once(probe, weight, bias)
         except RuntimeError as error:  # older cards have no such product
@@ -90,10 +112,6 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
                 raise
             return _in_float32
         return _rounded_once
-
-
-def _as_it_is(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, weight, bias)
 
 
 def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

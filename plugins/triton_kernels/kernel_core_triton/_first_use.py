@@ -56,7 +56,7 @@ def check(
 
 
 def _probe(op: str, launchers: Launchers, given: dict[str, Any], passes: Sequence[Draft]) -> tuple[Any, Target]:
-    """The smallest call whose launches are of the same kinds. One that fills a card may need a smaller card for that."""
+    """The smallest call whose launches are of the same kinds. One that fills a card may need a smaller card."""
 
     def kinds(drafts: Sequence[Draft]) -> list[list[Hashable]]:
         return [[*map(Launch.kind, each.launches), *each.library_kernels] for each in drafts]

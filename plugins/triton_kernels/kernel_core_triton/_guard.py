@@ -48,6 +48,10 @@ class Guard:
 
         return kc.Gradient(self._planned(partial(self._forward, True)), backward)
 
+    def forget_plans(self) -> None:
+        for plans in self._tables:
+            plans.clear()
+
     def _planned(self, planner: Callable[..., tuple[Plan, bool]]) -> Callable[..., Any]:
         self._tables.append({})
         function: Any = by_signature(planner, self._tables[-1])
@@ -93,8 +97,7 @@ class Guard:
             report(f"The kernel '{self._name}' for {self._op}", error, "The next kernel runs instead.")
             if isinstance(error, Mismatch):
                 self._wrong_on[target.arch] = str(error)
-                for plans in self._tables:
-                    plans.clear()
+                self.forget_plans()
             raise
 
     def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, bool]:

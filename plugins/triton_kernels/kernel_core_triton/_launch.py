@@ -61,7 +61,7 @@ class Launch(NamedTuple):
         return binary
 
 
-def _assumed(value: Any, specialized: bool = True) -> Hashable:
+def _assumed(value: Any, specialized: bool = True) -> Any:
     if type(value) is int:
         return ("one" if value == 1 else value % 16 == 0) if specialized else int
     if type(value) is tuple:

@@ -17,7 +17,7 @@ def as_rows(first: Buffer, *others: Buffer | None) -> tuple[Any, ...]:
 
     Leading dimensions are merged wherever every tensor allows, so contiguous rows cost a kernel no division.
     """
-    strides = [each and each.strides for each in (first, *others)]
+    strides = [each.strides if each else None for each in (first, *others)]
     present = [each for each in strides if each is not None]
     sizes: list[int] = []
     kept: list[int] = []  # of each merged run of dimensions, the innermost

@@ -85,7 +85,7 @@ def plan_for(draft: Draft, binaries: Sequence[Any], device: torch.device, parame
         binary = next(remaining)
         given = [f"*{constant((step.programs, 1, 1))}", "_stream"]
         # The three that are None are for the hooks of Triton's own profiler.
-        arguments = binary.function, binary.packed_metadata, None, None, None, *step.arguments
+        arguments: Any = (binary.function, binary.packed_metadata, None, None, None, *step.arguments)
         for are_buffers, run in groupby(arguments, lambda each: type(each) is Buffer):
             if are_buffers:
                 given += [addresses.get(each.name) or f"{each.name}.data_ptr()" for each in run]

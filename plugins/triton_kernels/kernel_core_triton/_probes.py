@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -99,7 +100,7 @@ def _strides_like(tensor: Buffer, shape: Sizes) -> Sizes:
     """The same order of axes. One that follows another without a gap still does; a gap keeps its remainder by 16."""
     strides = [min(each, 16 + each % 16) for each in tensor.strides]
     moving = sorted((stride, axis) for axis, stride in enumerate(tensor.strides) if stride and shape[axis] > 1)
-    for (inner_stride, inner), (stride, axis) in zip(moving, moving[1:], strict=False):
+    for (inner_stride, inner), (stride, axis) in pairwise(moving):
         reach = strides[inner] * shape[inner]
         is_dense = stride == inner_stride * tensor.shape[inner]
         strides[axis] = reach if is_dense else reach + 1 + (stride - reach - 1) % 16

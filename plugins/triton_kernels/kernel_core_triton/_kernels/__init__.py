@@ -1,7 +1,7 @@
 """One file for each op: its Triton kernels, and the launchers that call them. Only these files import Triton.
 
-A launcher drafts a call's plan (`_draft.py`). A launcher `f` with a backward pass has two more beside it, which make its
-`kc.Gradient`: `f_saving`, and `f_gradients`, whose result is a call that gives the gradients by name.
+A launcher drafts a call's plan (`_draft.py`). A launcher `f` with a backward pass has two more beside it, which make
+its `kc.Gradient`: `f_saving`, and `f_gradients`, whose result is that of a call which gives the gradients by name.
 
 Rules that every kernel keeps, since no interpreter shows their breach:
 

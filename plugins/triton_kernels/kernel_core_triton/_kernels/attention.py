@@ -188,8 +188,8 @@ def _attention(
     if splits > 1:
         partials, statistics = draft.new((rows, splits, v_dim)), draft.new((rows, splits, 2))
     draft.launch(
-        attend, batch * programs * splits, q, k, v, mask, partials, statistics, *map(moving_strides, (q, k, v)), mask_strides,
-        heads // bundle, heads // key_heads // bundle, queries, keys, 0 if mask is None else keys,
+        attend, batch * programs * splits, q, k, v, mask, partials, statistics, *map(moving_strides, (q, k, v)),
+        mask_strides, heads // bundle, heads // key_heads // bundle, queries, keys, 0 if mask is None else keys,
         0 if causal else queries, window, splits, max(dim, 1) ** -0.5 if scale is None else scale, softcap,
         by_query, merged and queries > 1, bundle, dim, v_dim, power_of_two(dim), v_block, tile.rows, tile.columns,
         num_warps=tile.warps, num_stages=tile.stages, **draft.tuning.planning_for(max(tile.warps, _RESIDENT_WARPS)),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,7 +19,12 @@ from .projections import Weight, in_one_launch
 Project = Callable[..., list[Buffer]]
 Attend = Callable[..., Buffer]
 
-_ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 def _step_by_step(
@@ -46,24 +52,20 @@ def _normed(
         return x if norm is None else norms.rms_norm(draft, x, norm_weight, eps, offset)
     if any(each and each.dtype != x.dtype for each in (norm_weight, norm_bias)):
         return norms.layer_norm(draft, x, norm_weight, norm_bias, eps)
-    return draft.call(F.layer_norm, x, x.shape[-1:], norm_weight, norm_bias, eps, shape=x.shape, dtype=x.dtype)
+    return draft.call(torch.layer_norm, x, x.shape[-1:], norm_weight, norm_bias, eps, shape=x.shape, dtype=x.dtype)
 
 
 def _product(draft: Draft, x: Buffer, weight: Weight, bias: Buffer | None) -> Buffer:
     if isinstance(weight, Codes):
         return quantized_linear.tiled(draft, x, weight, bias, False)
-    return draft.call(_blas.linear, x, weight, bias, shape=(*x.shape[:-1], weight.shape[0]), dtype=x.dtype)
+    shape = (*x.shape[:-1], weight.shape[0])
+    return draft.call(_blas.for_one_signature(), x, weight, bias, shape=shape, dtype=x.dtype)
 
 
 def linear_add(
-    project: Project,
-    draft: Draft,
-    x: Buffer,
-    weight: Weight,
-    residual: Buffer,
-    bias: Buffer | None,
+    project: Project, draft: Draft, x: Buffer, weight: Weight, residual: Buffer, bias: Buffer | None,
     quantize_input: bool,
-) -> Buffer:
+) -> Buffer:  # fmt: skip
     return project(draft, x, [weight], [bias], residual=residual)[0]
 
 
@@ -105,7 +107,7 @@ def attention_block(
     weights, biases = ([rest.pop(f"{name}_{part}") for name in "qkv"] for part in ("weight", "bias"))
     flat = project(draft, x, weights, biases, norm="rms", norm_weight=norm_weight, eps=eps)
     q, k, v = (_heads(each, rest["keys"].shape[3]) for each in flat)
-    options = dict(q=q, k=k, v=v, causal=True, softcap=None, interleaved=False, eps=eps, offset=0.0)
+    options: dict[str, Any] = dict(q=q, k=k, v=v, causal=True, softcap=None, interleaved=False, eps=eps, offset=0.0)
     attended = cached_attention(attend, draft, **rest, **options)
     return project(draft, attended, [o_weight], [o_bias], residual=x)[0]
 

@@ -160,9 +160,8 @@ def in_one_launch(
     *starts, places = accumulate(ceil_div(count, width) * width for count in counts)
     outs = [draft.new((*x.shape[:-1], count), x.dtype) for count in counts]
     layout = ((0,), None) if residual is None else as_rows(residual)
-    ending = Ending(
-        *_three(outs), *_three(biases), residual, *layout, tuple(map(step_of, biases)), counts, (*starts, 0), activation
-    )  # fmt: skip
+    steps = tuple(map(step_of, biases))
+    ending = Ending._make((*_three(outs), *_three(biases), residual, *layout, steps, counts, (*starts, 0), activation))
 
     splits = splits_for(draft, places // width, ceil_div(inputs, depth))
     partials = draft.new((1 + gated, splits, rows, places)) if splits > 1 else None
@@ -171,8 +170,8 @@ def in_one_launch(
     draft.launch(
         project, rows * splits * places // width, x, norm_weight, norm_bias, *(each for pair in pairs for each in pair),
         partials, *(Ending() if partials else ending), *as_rows(x), (step_of(norm_weight), step_of(norm_bias)), strides,
-        counts, ending.starts, rows, inputs, places, splits, eps, offset or None, UNIT, norm, gated, *form, width, depth,
-        num_warps=_THREADS // draft.tuning.warp_size, num_stages=1,
+        counts, ending.starts, rows, inputs, places, splits, eps, offset or None, UNIT, norm, gated, *form, width,
+        depth, num_warps=_THREADS // draft.tuning.warp_size, num_stages=1,
     )  # fmt: skip
     if partials:
         join(draft, partials, ending)
