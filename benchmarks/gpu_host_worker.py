@@ -72,7 +72,7 @@ def _calls(op: Callable[..., Any], args: list[Any], kernel: str) -> float:
 
 def _layers(backend: str, count: int) -> Iterator[tuple[str, Turn]]:
     # What a run on a card, or tuning, may put ahead of the vendor's library.
-    dense = [f"{backend}/dense", f"{backend}/dense_sdpa"]
+    dense = [f"{backend}/dense_sdpa", f"{backend}/dense"]
     for family, sizes in _FAMILIES.items():
         for form in ("stock", "16 bits", "16 bits, dense kernels", "int4"):
             config = AutoConfig.for_model(family, **_SIZES | sizes, num_hidden_layers=count)

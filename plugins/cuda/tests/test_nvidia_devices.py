@@ -34,7 +34,7 @@ def machine(monkeypatch):
     _targets.target_of.cache_clear()
 
 
-def explained(device, op="softmax", tensors=1):
+def explained(device, op="gated_activation", tensors=2):
     return kc.explain(op, *[kc.TensorSpec((4, 8), device=device)] * tensors)
 
 

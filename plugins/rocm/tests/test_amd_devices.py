@@ -25,7 +25,7 @@ card = types.SimpleNamespace(major=9, minor=0, gcnArchName="gfx90a:sramecc+:xnac
 torch.version.hip, torch.version.cuda = "7.0", None
 torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
 torch.cuda.get_device_properties = lambda index: card
-why = kc.explain("softmax", kc.TensorSpec((4, 8), device="cuda:0"))
+why = kc.explain("add_rms_norm", *[kc.TensorSpec((4, 8), device="cuda:0")] * 2)
 print(why.chosen.id, why.call.device, why.call.device.capability, kc.has_kernel("softmax", backend="cuda"))
 print(*[each.reason for each in why.candidates if each.backend == "cuda"])
 """

@@ -100,6 +100,12 @@ def _number(pattern: str, text: str) -> int:
     return max(map(int, re.findall(pattern, text)))
 
 
+def through_torch(backend: str) -> list[str]:
+    """The kernels that go ahead of Triton's, and that would compute on the CPU."""
+    names = {name for op in kc.ops.__all__ for name in cards.kernel_names(cards.backend_of(backend), op)}
+    return [f"{backend}/{name}" for name in names if re.search("torch|sdpa|blas", name)]
+
+
 def run_on_empty_tensors(workload: models.Workload, backend: str) -> None:
     """Nothing touches the tensors' pages, so real sizes cost no memory. Targets are read, and must be classes."""
 
@@ -218,9 +224,9 @@ def main() -> int:
     launched, backend = stub_driver(options.arch), cards.register_on_the_cpu(options.arch)
     seen, unfit = set(), 0
     for label, workload in matrix(everything=options.all):
-        with kc.use(disable=[f"{backend}/sdpa", f"{backend}/torch", "parts"]):  # which go ahead of Triton's kernels
+        with kc.use(disable=through_torch(backend)):
             chosen = kc.explain(workload.op, **workload.specs, backend=backend).chosen
-        if workload.op == "linear" or chosen is None or not re.search(options.only, label):
+        if chosen is None or chosen.backend != backend or not re.search(options.only, label):
             continue
         run_on_empty_tensors(workload, chosen.id)
         for kernel in launched:

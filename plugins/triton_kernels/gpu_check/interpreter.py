@@ -65,7 +65,8 @@ def _mend_arithmetic(interpreter: Any, bfloat16_arithmetic: bool) -> None:
         return handle((left.astype(wide) @ right.astype(wide)).astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
 
     def create_masked_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
-        if other is None and not mask.data.all():
+        # The interpreter takes an `other` of one zero for none.
+        if other is None and mask.data.size > 1 and not mask.data.all():
             raise ValueError("a masked load without `other` leaves undefined values")
         return load(self, pointers, mask, other, *rest)
 

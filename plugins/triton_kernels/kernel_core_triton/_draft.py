@@ -24,6 +24,8 @@ class Draft:
     """A launcher adds to it, and returns the buffers that are its `result`."""
 
     target: Target
+    like: "Draft | None" = None  # of the call that this small one stands in for
+    splits: list[int] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)  # to be allocated
     steps: list[Launch | TorchCall] = field(default_factory=list)
     library_kernels: list[Hashable] = field(default_factory=list)  # what picks each kernel of torch's that is checked
@@ -36,6 +38,11 @@ class Draft:
     @property
     def launches(self) -> list[Launch]:
         return [each for each in self.steps if type(each) is Launch]
+
+    def split(self, count: int) -> int:
+        """Notes into how many shares a sum is cut. A stand-in cuts it as its model does, and so gets its binaries."""
+        self.splits.append(self.like.splits[len(self.splits)] if self.like else count)
+        return self.splits[-1]
 
     def new(self, shape: Sizes, dtype: torch.dtype = torch.float32) -> Buffer:
         self.buffers.append(Buffer(f"_new{len(self.buffers)}", shape, dense_strides(shape), dtype))
@@ -61,8 +68,8 @@ class Draft:
         return result
 
 
-def drafted(launcher: Callable[..., Any], target: Target, given: dict[str, Any]) -> Draft:
-    draft = Draft(target)
+def drafted(launcher: Callable[..., Any], target: Target, given: dict[str, Any], like: Draft | None = None) -> Draft:
+    draft = Draft(target, like)
     # Kernels read four bytes of codes at once, and a view into a larger buffer may start anywhere.
     copies = {
         name: replace(each, codes=draft.call(torch.clone, each.codes, shape=each.codes.shape, dtype=torch.uint8))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from ._draft import Draft
 from ._launch import Launch, cause, is_device_fault
 from ._passes import Launchers, as_outputs, options, trainable
 from ._plan import Plan, plan_for
-from ._probes import Draw, elements, shrunk
+from ._probes import Draw, shrunk
 from ._reference import definition
-from ._target import Target
 
 # Of a gradient's largest value, by the coarsest dtype in the call: eight roundings, or in float32 a sum in any order.
 _ALLOWED = {torch.bfloat16: 3.2e-2, torch.float16: 4e-3, torch.float32: 2e-5}
@@ -34,8 +34,10 @@ def check(
     """`binaries` are those of the launches in the `passes` of the user's call."""
     from kernel_core.testing import assert_matches
 
-    target, saves = passes[0].target, len(passes) > 1
-    probe, small_target = _probe(op, launchers, given, passes)
+    # On a card of one processor, a small call loops as a large one does.
+    target, saves, wanted = replace(passes[0].target, processors=1), len(passes) > 1, _kinds(passes)
+    draft = partial(launchers.passes, target, saves=saves, like=passes[0])
+    probe = shrunk(op, given, lambda call: _kinds(draft(call)) == wanted)
     built = dict(zip([launch.kind() for each in passes for launch in each.launches], binaries, strict=True))
     needs = trainable(given) if saves or torch.is_grad_enabled() else ()
     # The hooks hide the check from a checkpoint around the user's call, which counts the tensors that are saved.
@@ -43,7 +45,7 @@ def check(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"), hooks:
         call, placed = Draw().call(probe, device)
         try:
-            result, found = _launched(launchers, small_target, placed, needs, saves, built)
+            result, found = _launched(launchers, draft(layouts_of(placed))[0], placed, needs, saves, built)
         except RuntimeError as error:
             if is_device_fault(error):
                 raise
@@ -55,24 +57,12 @@ def check(
             raise Mismatch(f"it disagreed with the reference when first used on {target.arch}: {error}") from None
 
 
-def _probe(op: str, launchers: Launchers, given: dict[str, Any], passes: Sequence[Draft]) -> tuple[Any, Target]:
-    """The smallest call whose launches are of the same kinds. One that fills a card may need a smaller card."""
-
-    def kinds(drafts: Sequence[Draft]) -> list[list[Hashable]]:
-        return [[*map(Launch.kind, each.launches), *each.library_kernels] for each in drafts]
-
-    wanted, found = kinds(passes), []
-    for target in (passes[0].target, replace(passes[0].target, processors=1)):
-
-        def suits(call: dict[str, Any], target: Target = target) -> bool:
-            return kinds(launchers.passes(target, call, saves=len(passes) > 1)) == wanted
-
-        found += [(call, target)] if (call := shrunk(op, given, suits)) else []
-    return min(found, key=lambda each: elements(each[0]))
+def _kinds(drafts: Sequence[Draft]) -> list[list[Hashable]]:
+    return [[*map(Launch.kind, each.launches), *each.library_kernels] for each in drafts]
 
 
 def _launched(
-    launchers: Launchers, target: Target, call: dict[str, Any], needs: Collection[str], saves: bool,
+    launchers: Launchers, first: Draft, call: dict[str, Any], needs: Collection[str], saves: bool,
     built: Mapping[Hashable, Any],
 ) -> tuple[Any, Mapping[str, Tensor]]:  # fmt: skip
     given, device = layouts_of(call), next(iter(call.values())).device
@@ -80,14 +70,14 @@ def _launched(
     def plan(draft: Draft, parameters: Iterable[str]) -> Plan:
         return plan_for(draft, [built[each.kind()] for each in draft.launches], device, parameters)
 
-    forward = plan(launchers.passes(target, given, saves=saves)[0], call)
+    forward = plan(first, call)
     if not saves:
         with torch.set_grad_enabled(bool(needs)):
             result = forward(**call)
         return result, _by_autograd(result, call, needs)
     result, saved = forward(**call)
     grads = _incoming(result)
-    found = plan(*launchers.backward(target, grads, saved, needs=needs, **options(given)))(*grads, *saved)
+    found = plan(*launchers.backward(first.target, grads, saved, needs=needs, **options(given)))(*grads, *saved)
     return result, {name: found[name] for name in needs}
 
 

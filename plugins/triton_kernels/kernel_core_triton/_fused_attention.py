@@ -115,15 +115,7 @@ def _repeated(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
 
 
 def _masked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    *,
-    causal: bool,
-    scale: float,
-    window: int | None,
-    merged: bool,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, window: int | None, merged: bool
 ) -> Tensor:
     like, (_, heads, queries, _), (_, _, keys, v_dim) = q, q.shape, v.shape
     mask = q.new_ones((), dtype=torch.bool) if mask is None else mask

@@ -15,9 +15,9 @@ class Launchers(NamedTuple):
     saving: Any
     gradients: Any
 
-    def passes(self, target: Target, given: dict[str, Any], *, saves: bool) -> list[Draft]:
+    def passes(self, target: Target, given: dict[str, Any], *, saves: bool, like: Draft | None = None) -> list[Draft]:
         """The forward pass and, if it `saves`, the backward one as it will be drafted for dense gradients."""
-        forward = drafted(self.saving if saves else self.run, target, given)
+        forward = drafted(self.saving if saves else self.run, target, given, like)
         if not saves:
             return [forward]
         result, saved = forward.result

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
-from math import prod
 from typing import Any
 
 import torch
@@ -32,22 +31,22 @@ _PARAMETERS = {
     "attention": "q:bhsD k:bgkD v:bgkV mask:bhsk causal scale window softcap",
     "cached_attention": "q:bhsD k:bgsD v:bgsD keys:bgkD values:bgkD cos:bsP sin:bsP mask:bhsk causal scale softcap "
     "interleaved q_norm:D k_norm:D eps offset",
-    "attention_block": "x:bsi norm_weight:i q_weight:Hi k_weight:Gi v_weight:Gi o_weight:iH cos:bsP sin:bsP keys:bgkD "
-    "values:bgkD mask:bhsk q_bias:H k_bias:G v_bias:G o_bias:i q_norm:D k_norm:D eps scale window quantize_input",
-    "mlp_block": "x:ri norm_weight:i gate_weight:oi up_weight:oi down_weight:io eps activation quantize_input",
+    "attention_block": "x:bsj norm_weight:j q_weight:Hj k_weight:Gj v_weight:Gj o_weight:jH cos:bsP sin:bsP keys:bgkD "
+    "values:bgkD mask:bhsk q_bias:H k_bias:G v_bias:G o_bias:j q_norm:D k_norm:D eps scale window quantize_input",
+    "mlp_block": "x:rj norm_weight:j gate_weight:lj up_weight:lj down_weight:jl eps activation quantize_input",
 }
 AXES = {op: dict(each.partition(":")[::2] for each in text.split()) for op, text in _PARAMETERS.items()}
 
 # What an axis is cut to at first: enough for more than one tile or step. Other axes get 3.
-_FIRST_SIZES = {"i": 3072, "k": 768, "n": 16, "g": 2, **dict.fromkeys("opqrs", 192)}
-_WINDOWS = (700, 100)
+_FIRST_SIZES = {"i": 3072, "j": 768, "l": 768, "k": 768, "n": 16, "g": 2, **dict.fromkeys("opqrs", 192)}
+_WINDOW = 500
 _IGNORED = 127
 # Values with which an option shows in the result. No binary depends on them.
 _TELLING = {"softcap": 2.0, "ignore_index": _IGNORED, "quantize_input": False}
 
 
-def shrunk(op: str, given: dict[str, Any], suits: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
-    """Cuts one axis after another, as far as the call still `suits`. None if it does not even whole."""
+def shrunk(op: str, given: dict[str, Any], suits: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
+    """Cuts one axis after another, as far as the call still `suits`."""
     given = given | {name: value for name, value in _TELLING.items() if given.get(name) is not None}
     names = {name: _axes(AXES[op][name], each) for name, each in given.items() if isinstance(each, (Buffer, Codes))}
     whole: dict[str, int] = {}
@@ -62,15 +61,13 @@ def shrunk(op: str, given: dict[str, Any], suits: Callable[[dict[str, Any]], boo
         return given | {name: _resized(given[name], [sizes[axis] for axis in axes]) for name, axes in names.items()}
 
     sizes = whole
-    if not suits(call(sizes)):
-        return None
     for axis, size in whole.items():
         if size > 1 and axis != "h" and not axis.isupper():
             least = sizes["s"] if axis == "k" and size >= whole["s"] else 0  # a cache holds the new tokens
             smaller = (sizes | {axis: each} for each in _sizes_to_try(axis, size) if each >= least)
             sizes = next((each for each in smaller if suits(call(each))), sizes)
-    windows = [dict(window=each) for each in _WINDOWS if (given.get("window") or 0) > each]
-    return next(filter(suits, [call(sizes) | each for each in windows]), call(sizes))
+    narrower = call(sizes) | dict(window=_WINDOW)
+    return narrower if (given.get("window") or 0) > _WINDOW and suits(narrower) else call(sizes)
 
 
 def _axes(letters: str, tensor: Buffer | Codes) -> list[str]:
@@ -83,7 +80,7 @@ def _sizes_to_try(axis: str, size: int) -> Iterator[int]:
     """Each is a multiple of 16 only if `size` is, since Triton compiles for that."""
     most = _FIRST_SIZES.get(axis, 3)
     if axis == "k":  # a cache is going to grow, and its binary to stay
-        yield from (each + size % 16 for each in (most, most // 2, 96))
+        yield most + size % 16
     while most < size:
         yield most if most < 16 else min(size, most + size % 16)
         most = 16 if most < 16 else 48 if most == 16 else 2 * most
@@ -105,10 +102,6 @@ def _strides_like(tensor: Buffer, shape: Sizes) -> Sizes:
         is_dense = stride == inner_stride * tensor.shape[inner]
         strides[axis] = reach if is_dense else reach + 1 + (stride - reach - 1) % 16
     return tuple(strides)
-
-
-def elements(call: dict[str, Any]) -> int:
-    return sum(prod(each.shape) for each in call.values() if isinstance(each, (Buffer, Codes)))
 
 
 class Draw:

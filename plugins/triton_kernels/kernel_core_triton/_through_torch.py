@@ -21,11 +21,12 @@ def _one_kernel(call: kc.Call) -> str | None:
     return "torch's kernel has no offset" if call.get("offset") and call["weight"] is not None else None
 
 
-def _in_float32(call: kc.Call) -> str | None:
-    return None if call["logits"].dtype == torch.float32 else "torch would need a float32 copy of the logits"
-
-
-_LIMITS = {"rms_norm": _one_kernel, "layer_norm": _one_kernel, "softmax": None, "cross_entropy": _in_float32}
+_LIMITS: dict[str, dict[str, Any]] = {
+    "rms_norm": dict(accepts=_one_kernel),
+    "layer_norm": dict(accepts=_one_kernel),
+    "softmax": {},
+    "cross_entropy": dict(dtypes=[torch.float32]),  # it would need a copy of narrower logits
+}
 
 
 def declare_torch_routes(
@@ -38,4 +39,4 @@ def declare_torch_routes(
         guard = Guard(op, "sdpa", "_fused_attention.attention", target_of)
         return [route(guard.run, name="sdpa", accepts=_fused_attention.declines, samples=SAMPLES[op], **rank)]
     # Within these limits the definition is that one kernel, so there is nothing to add but the rank.
-    return [route(definition(op), name="torch", accepts=_LIMITS[op], **rank)] if op in _LIMITS else []
+    return [route(definition(op), name="torch", **rank | _LIMITS[op])] if op in _LIMITS else []

@@ -1,17 +1,17 @@
 """The guard around a launcher. Plain torch stands in for Triton here, so that faults can be planted."""
 
-import inspect
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu_check import cards
-from kernel_core_triton import _failures, _first_use, declare_kernels
-from kernel_core_triton._reference import definition
+from kernel_core_triton import _failures, _guard, _plan, declare_kernels
+from kernel_core_triton._passes import Launchers
 from torch.utils.checkpoint import checkpoint
 
 import kernel_core as kc
@@ -24,39 +24,75 @@ def right(x, weight, eps, offset):
     return F.rms_norm(x, x.shape[-1:], None if weight is None else weight + offset, eps)
 
 
-def plant(kernel, launcher):
-    """Puts plain torch in the place of the kernel's launchers. Its backward pass runs `launcher` again."""
-    names = list(inspect.signature(kernel.fn).parameters)
+def builds(*dtypes):
+    """Every build succeeds."""
 
-    def saving(_, **arguments):
-        return launcher(**arguments), [each if torch.is_tensor(each) else None for each in map(arguments.get, names)]
 
-    def gradients(_, grads, saved, needs, **options):
-        given = {name: each if each is None else each.detach() for name, each in zip(names, saved, strict=True)}
+class Idle:
+    """A kernel that does nothing, and has a binary for each dtype and alignment of its two arguments."""
+
+    params = [SimpleNamespace(is_constexpr=False, do_not_specialize=False)] * 2
+
+    def __init__(self, build):
+        self.fn, self.started = self, []
+        self._binary = cache(lambda *assumed: build(*assumed) or Binary(self.started, assumed))
+
+    def run(self, *args, grid, warmup):
+        return self._binary(*[each and (each.dtype, each.misalignment == 0) for each in args])
+
+
+class Binary:
+    function = packed_metadata = None
+
+    def __init__(self, started, assumed):
+        self.run = lambda *args: started.append((assumed[0][1], args[9] % 16 == 0))
+
+
+def planted(function, kernel):
+    """Launchers that start `kernel`, and leave the work to `function`. The backward pass runs that again."""
+
+    def run(draft, x, weight, eps, offset):
+        draft.launch(kernel, 1, x, weight)
+        return draft.call(function, x, weight, eps, offset, shape=x.shape, dtype=x.dtype)
+
+    def saving(draft, x, weight, eps, offset):
+        return run(draft, x, weight, eps, offset), (x, weight)
+
+    def differentiated(grad, x, weight, needs, eps, offset):
+        given = dict(x=x.detach(), weight=weight if weight is None else weight.detach())
         leaves = [given[name].requires_grad_() for name in needs]
         with torch.enable_grad():
-            return dict(zip(needs, torch.autograd.grad(launcher(**given | options), leaves, grads), strict=True))
+            out = function(given["x"], given["weight"], eps, offset)
+            return dict(zip(needs, torch.autograd.grad(out, leaves, grad), strict=True))
 
-    kernel.fn._launchers = _first_use._Launchers(lambda _, **arguments: launcher(**arguments), saving, gradients)
+    def gradients(draft, grads, saved, needs, eps, offset, **_):
+        draft.launch(backward[tuple(needs)], 1, *saved)
+        return draft.call(differentiated, *grads, *saved, needs, eps, offset)
+
+    backward = {needs: Idle(builds) for needs in (("x",), ("weight",), ("x", "weight"))}
+    backward["weight", "x"] = backward["x", "weight"]
+    return Launchers(run, saving, gradients)
 
 
 @pytest.fixture
 def guarded(monkeypatch):
-    """Registers the real declaration of rms_norm around `launcher`; gives the shapes that it is called with."""
+    """Registers the real declaration of rms_norm around `function`; gives the list of the `x` that it gets."""
     monkeypatch.setattr(_failures, "_told", set())
+    monkeypatch.setattr(_plan, "current_device_and_stream", lambda: (lambda: 0, lambda _: 0))
     monkeypatch.delenv(_failures.VARIABLE, raising=False)
     plugin = SimpleNamespace(provides_backend=kc.hookimpl(lambda: kc.Backend("guarded", "cpu")))
 
-    def register(launcher, **target):
-        (kernel,) = declare_kernels("rms_norm", lambda _: replace(cards.target_for("sm_90"), **target), "blas")
-        shapes = []
-        if launcher:
-            plant(kernel, lambda **arguments: shapes.append(arguments["x"].shape) or launcher(**arguments))
+    def register(function, idle=None, **target):
+        declared = declare_kernels("rms_norm", lambda _: replace(cards.target_for("sm_90"), **target), "blas", {})
+        (kernel,), inputs = [each for each in declared if each.name == "triton"], []
+        if function:
+            noting = lambda x, *rest: inputs.append(x) or function(x, *rest)  # noqa: E731
+            kernel.fn.guard.launchers = planted(noting, idle or Idle(builds))
         plugin.kernel_for_op = kc.hookimpl(lambda op: kernel)
         kc.register(plugin)
         stack.callback(kc.unregister, plugin)
         stack.enter_context(kc.use(only=["guarded", "cpu_ref"]))
-        return shapes
+        return inputs
 
     with ExitStack() as stack:
         yield register
@@ -69,35 +105,85 @@ def served_by(x, *args):
     return [record.backend for record in trace.records]
 
 
-def test_a_kernel_is_checked_once_for_each_variant_and_out_of_sight(guarded):
-    shapes, state = guarded(right), torch.get_rng_state()
+def probes(inputs):
+    """For each call, whether it was on values of the check's own."""
+    return [not torch.equal(each.detach().float(), X[: len(each)].to(each.dtype).float()) for each in inputs]
+
+
+def test_each_binary_is_checked_once_and_out_of_sight(guarded):
+    inputs, state = guarded(right), torch.get_rng_state()
     assert served_by(X) == served_by(X[:3]) == served_by(X.half()) == ["guarded"]
-    assert shapes == [(5, 24), (7, 24), (3, 24), (5, 24), (7, 24)]
+    assert probes(inputs) == [True, False, False, True, False]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_binary_for_another_alignment_is_checked_at_that_alignment(guarded):
+    guarded(right, idle := Idle(builds))
+    served_by(X)
+    served_by(torch.ones(X.numel() + 1)[1:].view_as(X))
+    assert idle.started == [(True, True)] * 2 + [(False, False)] * 2
+
+
+def test_a_large_call_is_checked_on_a_small_one_with_its_kind_of_strides(guarded):
+    inputs = guarded(right)
+    kc.ops.rms_norm(torch.ones(()).expand(3, 50_000).contiguous().T.expand(70, -1, -1))
+    assert (inputs[0].shape, inputs[0].stride()) == ((3, 16, 3), (0, 1, 16))
 
 
 @pytest.mark.parametrize("fault", [lambda y: y * 1.001, lambda y: y * torch.nan, lambda y: y[:, 1:]])
 def test_a_wrong_kernel_warns_once_and_the_next_one_runs(guarded, fault):
-    shapes = guarded(lambda **arguments: fault(right(**arguments)))
-    with pytest.warns(kc.PluginWarning, match="disagreed with the reference in output 0, when first used on sm_90"):
+    inputs = guarded(lambda *arguments: fault(right(*arguments)))
+    with pytest.warns(kc.PluginWarning, match="disagreed with the reference when first used on sm_90: rms_norm, out"):
         assert served_by(X) == ["cpu_ref"]
     assert served_by(X[:2].bfloat16()) == ["cpu_ref"]  # whose own check would have passed
-    assert shapes == [(5, 24)]
+    assert probes(inputs) == [True]
     assert "disagreed" in str(kc.explain("rms_norm", X))
 
 
+def test_a_kernel_that_is_found_wrong_stops_serving_the_calls_that_it_had(guarded):
+    guarded(lambda x, *rest: right(x, *rest) * (1 + (x.dtype == torch.float16)))
+    assert served_by(X) == ["guarded"]
+    with pytest.warns(kc.PluginWarning, match="disagreed"):
+        served_by(X.half())
+    assert served_by(X) == ["cpu_ref"]
+
+
+def test_a_kernel_that_raises_in_its_check_gives_way_unless_the_device_has_faulted(guarded):
+    errors = [torch.AcceleratorError("an illegal memory access"), RuntimeError("too many resources requested")]
+
+    def raising(*arguments):
+        raise errors.pop(0)
+
+    guarded(raising)
+    with pytest.raises(torch.AcceleratorError):
+        served_by(X)
+    with pytest.warns(kc.PluginWarning, match="too many resources"):
+        assert served_by(X) == ["cpu_ref"]
+
+
 def test_a_wrong_gradient_is_found_when_one_is_first_needed(guarded):
-    guarded(lambda x, **rest: right(2 * x - x.detach(), **rest))
+    guarded(lambda x, *rest: right(2 * x - x.detach(), *rest))
     assert served_by(X) == ["guarded"]
     with pytest.warns(kc.PluginWarning, match="the gradient of x"):
         assert served_by(X.clone().requires_grad_()) == ["cpu_ref"]
 
 
 def test_gradients_are_checked_anew_for_another_input_that_needs_one(guarded):
-    guarded(lambda weight, **rest: right(weight=2 * weight - weight.detach(), **rest))
+    guarded(lambda x, weight, *rest: right(x, 2 * weight - weight.detach(), *rest))
     assert served_by(X.clone().requires_grad_(), X[0]) == ["guarded"]
     with pytest.warns(kc.PluginWarning, match="the gradient of weight"):
         assert served_by(X, X[0].clone().requires_grad_()) == ["cpu_ref"]
+
+
+def test_no_unchecked_backward_binary_runs_on_tensors_that_a_hook_has_moved(guarded):
+    guarded(right)
+    x = X.clone().requires_grad_()
+    shifted = lambda saved: torch.empty(saved.numel() + 1)[1:].view_as(saved).copy_(saved)  # noqa: E731
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, shifted):
+        out = kc.ops.rms_norm(x)
+    with pytest.warns(kc.PluginWarning, match="layout for which it was not checked"):
+        found = torch.autograd.grad(out, x, X.flip(1))
+    torch.testing.assert_close(found, torch.autograd.grad(right(x, None, 1e-6, 0), x, X.flip(1)))
 
 
 def test_the_check_is_hidden_from_a_checkpoint(guarded):
@@ -107,11 +193,13 @@ def test_the_check_is_hidden_from_a_checkpoint(guarded):
     torch.testing.assert_close(found, torch.autograd.grad(right(x, weight, 1e-6, 0), x, X.flip(1)))
 
 
-def test_the_check_works_in_inference_mode_on_parameters(guarded):
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.device("meta")])
+def test_the_check_works_on_parameters_in_any_mode(guarded, context):
     guarded(right)
     weight = torch.nn.Parameter(torch.ones(24))
-    with torch.inference_mode():
-        assert served_by(X, weight) == ["guarded"]
+    with context(), kc.trace() as trace:
+        kc.ops.rms_norm(X, weight)
+    assert [record.backend for record in trace.records] == ["guarded"]
 
 
 def test_the_check_needs_no_reference_in_scope(guarded):
@@ -121,20 +209,20 @@ def test_the_check_needs_no_reference_in_scope(guarded):
 
 
 def test_nothing_is_checked_during_capture_but_it_is_afterwards(guarded, monkeypatch):
-    shapes = guarded(right)
+    inputs = guarded(right)
     with monkeypatch.context() as patch:
-        patch.setattr(_first_use, "_is_capturing", lambda device: True)
+        patch.setattr(_guard, "is_capturing", lambda device: True)
         served_by(X)
     served_by(X)
-    assert shapes == [(7, 24), (5, 24), (7, 24)]
+    assert probes(inputs) == [False, True, False]
 
 
 @pytest.mark.parametrize(("variable", "proven"), [("0", False), ("", True)])
 def test_the_variable_or_a_recorded_run_turns_the_check_off(guarded, monkeypatch, variable, proven):
     monkeypatch.setenv(_failures.VARIABLE, variable)
-    shapes = guarded(right, proven=proven)
+    inputs = guarded(right, proven=proven)
     served_by(X)
-    assert shapes == [(7, 24)]
+    assert probes(inputs) == [False]
 
 
 def test_a_misspelt_setting_is_an_error(guarded, monkeypatch):
@@ -144,109 +232,26 @@ def test_a_misspelt_setting_is_an_error(guarded, monkeypatch):
         served_by(X)
 
 
-def standing_in(op, launcher, name="triton"):
-    """Calls the real guard of one kernel, with `launcher` inside it and the op's defaults for what is left out."""
-    (kernel,) = [each for each in declare_kernels(op, lambda _: cards.target_for("sm_90"), "blas") if each.name == name]
-    plant(kernel, launcher)
+def without_float32(tries):
+    def build(x, weight):
+        tries.append(x)
+        if x[0] == torch.float32:
+            raise OSError("ptxas failed")
 
-    def call(*args, **kwargs):
-        bound = inspect.signature(definition(op)).bind(*args, **kwargs)
-        bound.apply_defaults()
-        if kernel.gradient and any(getattr(each, "requires_grad", False) for each in bound.arguments.values()):
-            return kernel.gradient.forward(**bound.arguments)[0]
-        return kernel.fn(**bound.arguments)
-
-    return call
+    return Idle(build)
 
 
-def assert_found_wrong(call, *args, **kwargs):
-    with pytest.warns(kc.PluginWarning), pytest.raises(kc.KernelUnavailable, match="disagreed"):
-        call(*args, **kwargs)
-
-
-@pytest.mark.usefixtures("guarded")
-def test_a_small_fault_in_a_softmax_over_a_vocabulary_is_found():
-    assert_found_wrong(standing_in("softmax", lambda x, dim: x.softmax(dim) * 1.001), torch.zeros(1, 50_257))
-
-
-Q, A, B = torch.ones(1, 4, 3, 16), torch.ones(3, 8), torch.ones(8, 5, dtype=torch.int8)
-QKV, FLAGS = dict(q=Q, k=Q, v=Q), torch.ones(3, 3, dtype=torch.bool)
-
-
-@pytest.mark.usefixtures("guarded")
-@pytest.mark.parametrize(
-    ("op", "first", "change"),
-    [
-        ("attention", dict(QKV, mask=FLAGS[0]), dict(mask=FLAGS)),
-        ("attention", QKV, dict(k=Q[:, :2], v=Q[:, :2])),
-        ("attention", QKV, dict(v=Q[..., :8])),
-        ("quantized_matmul", dict(a=A, b=B, b_scale=torch.ones(1, 5)), dict(b_scale=torch.ones(8, 1))),
-        ("rope", dict(x=A, cos=A[:, :4], sin=A[:, :4]), dict(cos=A[:, :2], sin=A[:, :2])),
-        ("softmax", dict(x=A, dim=0), dict(x=torch.ones(5000, 8))),
-    ],
-)
-def test_sizes_that_choose_other_code_are_checked_anew(op, first, change):
-    factor = [1]
-    call = standing_in(
-        op, lambda **each: definition(op)(**each) * factor[0], "tiled" if op == "attention" else "triton"
-    )
-    call(**first)
-    factor[0] = 2
-    call(**first)
-    assert_found_wrong(call, **first | change)
-
-
-@pytest.mark.usefixtures("guarded")
-def test_a_growing_cache_is_checked_once():
-    calls = []
-    call = standing_in("attention", lambda **each: calls.append(1) or definition("attention")(**each), "decode")
-    for keys in range(1, 20):
-        cache = torch.ones(1, 2, keys, 16)
-        call(Q[:, :, :1], cache, cache, torch.ones(1, 1, 1, keys, dtype=torch.bool))
-    assert len(calls) == 19 + 2  # the check has a short cache and a long one
-
-
-@pytest.mark.usefixtures("guarded")
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("width", [0, 1, 2, 3, 13, 50_257])
-def test_rounding_and_another_default_device_raise_no_alarm(width, dtype):
-    x, vector = torch.ones(2, width, dtype=dtype, requires_grad=True), torch.ones(width, requires_grad=True)
-    calls = {
-        "rms_norm": (x, vector),
-        "add_rms_norm": (x, x, vector),
-        "layer_norm": (x, vector, vector),
-        "softmax": (x,),
-        "gated_activation": (x, x),
-        "rope": (x, x[:, : width // 2], x[:, : width // 2]),
-        "cross_entropy": (x[:0], torch.zeros(0, dtype=torch.int64)),
-        "quantized_matmul": (x.detach(), torch.ones(width, 3, dtype=torch.int8)),
-        "quantized_linear": (x.detach(), kc.quantize(torch.ones(3, width), 4)),
-        "attention": [x.detach()[None, None, :, :16]] * 3,
-    }
-    for op, args in calls.items():
-        call = standing_in(op, definition(op), "tiled" if op in ("attention", "quantized_linear") else "triton")
-        with torch.device("meta"):
-            result = call(*args)
-        torch.testing.assert_close(result, definition(op)(*args), equal_nan=True)
-
-
-def no_float32_build(x, **rest):
-    if x.dtype == torch.float32:
-        raise kc.KernelUnavailable("ptxas failed") from OSError()
-    return right(x, **rest)
-
-
-def test_a_failed_build_is_not_tried_again_for_each_length_and_spares_other_variants(guarded):
-    shapes = guarded(no_float32_build)
+def test_a_failed_build_is_not_tried_again_for_each_length_and_spares_other_binaries(guarded):
+    guarded(right, without_float32(tries := []))
     with pytest.warns(kc.PluginWarning, match="ptxas failed"):
         assert [served_by(X[:rows]) for rows in (1, 2, 3)] == [["cpu_ref"]] * 3
-    assert len(shapes) == 1
+    assert len(tries) == 1
     assert served_by(X.half()) == ["guarded"]
 
 
 def test_debugging_lets_a_failed_build_reach_the_caller(guarded, monkeypatch):
     monkeypatch.setenv(_failures.VARIABLE, "debug")
-    guarded(no_float32_build)
+    guarded(right, without_float32([]))
     with pytest.raises(RuntimeError, match="ptxas failed"):
         served_by(X)
 
@@ -269,7 +274,7 @@ driver.library_dirs = list
 driver.CudaDriver.is_active = staticmethod(lambda: True)
 cards.register_on_the_cpu("sm_90")
 with kc.use(only=["sm_90", "cpu_ref"]), kc.trace() as trace, warnings.catch_warnings(record=True) as told:
-    kc.ops.rms_norm(torch.ones(2, 8))
+    kc.ops.gated_activation(torch.ones(2, 8), torch.ones(2, 8))
 print(trace.records[0].backend, trace.records[0].fallback, len(told))
 """
     output = python("-c", "import os; os.environ.pop('CC', None)" + code, PATH=str(tmp_path), TRITON_HOME=str(tmp_path))

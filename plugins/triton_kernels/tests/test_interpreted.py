@@ -10,7 +10,8 @@ from gpu_check.conformance import DTYPES, OPS, Place, Shard, run_shards
 
 pytestmark = pytest.mark.emulated
 
-# Every case once for each plugin, and the quick cases for float32 and the Radeon configuration.
+# Every case once for each plugin, or for the slow ops once in all; the quick cases for float32 and the Radeon's tiles.
+SLOW = ("quantized_linear", "norm_linear", "norm_qkv", "linear_add", "mlp_block", "attention_block")
 RUNS = [
     ("sm_90", (torch.bfloat16,), False),
     ("gfx942", (torch.float16,), False),
@@ -24,8 +25,7 @@ if "KC_ALL_CASES" in os.environ:
 @pytest.mark.parametrize("op", OPS)
 def test_conformance(op, arch, dtypes, quick, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # for the server that forks the shards
-    # Its many cases take as long as all the other ops' together.
-    quick = quick or (op == "quantized_linear" and arch != "sm_90" and "KC_ALL_CASES" not in os.environ)
+    quick = quick or (op in SLOW and arch != "sm_90" and "KC_ALL_CASES" not in os.environ)
     reports = []
     run_shards(
         Place(arch), [Shard(op, dtypes, quick)], 1, time.monotonic() + 3600, lambda _, each: reports.append(each)
@@ -33,10 +33,16 @@ def test_conformance(op, arch, dtypes, quick, monkeypatch):
     (report,) = reports
     assert getattr(report, "ok", False), str(report)
     for result in report.results:
-        assert result.gradients or op.startswith("quantized") or result.kernel.endswith(("/decode", "/tiled"))
-        # Only a kernel for some kinds of shapes may leave cases to another.
-        assert not result.declined or result.kernel.endswith(("/decode", "/sdpa")), result
+        name = result.kernel.partition("/")[2]
+        # Torch has the loss in float32 only.
+        assert result.status == "passed" or (op, name) == ("cross_entropy", "torch"), result
+        if name == "triton" or (op, name) == ("linear", "cublas"):
+            assert result.gradients or op == "quantized_matmul", result
+        # The others are for some kinds of call.
+        if name == "triton" or (name == "tiled" and op in ("attention", "cached_attention", "quantized_linear")):
+            assert not result.declined, result
 
 
-def test_what_conformance_does_not_cover(python):
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("within_the_interpreter.py"))
+@pytest.mark.parametrize("file", ["within_the_interpreter.py", "decoding_in_the_interpreter.py"])
+def test_what_conformance_does_not_cover(python, file):
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name(file))

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from math import prod
+from types import SimpleNamespace
 
 import pytest
 import torch
-from gpu_check import cards, interpreter, models
-from kernel_core_triton import _failures, declare_kernels
+from gpu_check import cards, compiler, interpreter, models
+from kernel_core_triton import _failures, _probes, declare_kernels
 from torch.utils.checkpoint import checkpoint
 
 import kernel_core as kc
@@ -14,6 +16,7 @@ from kernel_core.testing import assert_matches
 
 interpreter.start()
 GPU = cards.register_on_the_cpu("sm_90")
+UNTRIED = cards.register_on_the_cpu("sm_100")  # none of its checks comes to an end
 TINY = models.Model("tiny", 48, 80, 4, 2, 16, 130, window=5, softcap=3.0)
 
 
@@ -24,7 +27,8 @@ def _unchecked(monkeypatch):
 
 
 def run(op, *args, backend=GPU, **kwargs):
-    return getattr(kc.ops, op)(*args, **kwargs, backend=backend)
+    with kc.use(disable=[f"{GPU}/torch", f"{GPU}/sdpa"]):
+        return getattr(kc.ops, op)(*args, **kwargs, backend=backend)
 
 
 def assert_right(op, *args, backend=GPU, **kwargs):
@@ -58,8 +62,55 @@ def test_every_kernel_passes_its_own_check_on_first_use(arch, dtype, monkeypatch
     backend = cards.register_on_the_cpu(arch)
     for tokens, training in ((1, False), (40, False), (3, True)):
         for each in models.workloads(TINY, dtype, tokens, 40, training=training):
-            if not (training and each.op == "attention"):
-                assert_right(each.op, **models.made(each.specs, random), backend=backend)
+            for kernel in kc.explain(each.op, **each.specs, backend=backend).candidates:
+                if kernel.backend == backend and not kernel.reason:
+                    assert_right(each.op, **models.made(each.specs, random), backend=kernel.id)
+
+
+@pytest.mark.parametrize("width", [0, 1, 2, 3, 13, 50_257])
+def test_rounding_and_odd_sizes_raise_no_alarm_on_first_use(width, monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, "1")
+    x, vector = torch.ones(2, width).half().requires_grad_(), torch.ones(width, requires_grad=True)
+    calls = {
+        "rms_norm": (x, vector),
+        "add_rms_norm": (x, x, vector),
+        "layer_norm": (x, vector, vector),
+        "softmax": (x,),
+        "gated_activation": (x, x),
+        "cross_entropy": (x[: 2 * bool(width)], torch.zeros(2 * bool(width), dtype=torch.uint8)),
+        "rope": (x[:, :99], *[x[:, : min(width, 99) // 2]] * 2),
+        "quantized_matmul": (x.detach(), torch.ones(width, 3, dtype=torch.int8)),
+        "quantized_linear": (x.detach(), kc.quantize(torch.ones(3, width), 4)),
+        "attention": [x.detach()[None, None, :, :16]] * 3,
+    }
+    for op, args in calls.items():
+        assert_right(op, *args)
+
+
+@pytest.mark.parametrize(
+    "model", [models.LLAMA_2, models.LLAMA_70B, models.GEMMA_2, models.GPT_2], ids=lambda m: m.name
+)
+def test_a_real_models_call_is_checked_on_a_small_one(model, monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, "1")
+    sizes = {}
+
+    class Measured(Exception):
+        pass
+
+    def measure(self, probe, device):
+        raise Measured(sum(prod(getattr(each, "shape", [0])) for each in probe.values()))
+
+    monkeypatch.setattr(_probes.Draw, "call", measure)
+    for tokens, keys, training in ((1, 32_001, False), (8, 4000, False), (4096, 4096, False), (4096, 4096, True)):
+        for each in models.workloads(model, torch.bfloat16, tokens, keys, training=training):
+            for kernel in kc.explain(each.op, **each.specs, backend=UNTRIED).candidates:
+                is_torchs = kernel.name == "torch" or (each.op.startswith("linear") and kernel.name == "cublas")
+                if kernel.backend == UNTRIED and not kernel.reason and not is_torchs:
+                    with pytest.raises(Measured) as raised:
+                        compiler.run_on_empty_tensors(each, kernel.id)
+                    sizes[tokens, each.label, kernel.name] = raised.value.args[0]
+    assert len(sizes) > 50
+    assert {key: size for key, size in sizes.items() if size > 30e6} == {}
 
 
 @pytest.mark.parametrize("op", models.WITH_A_BACKWARD_KERNEL)
@@ -131,7 +182,7 @@ def test_compiled_training_runs_the_kernels_of_both_passes_and_their_check(monke
         )
 
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
-    with torch.profiler.profile() as profile:
+    with kc.use(disable=f"{GPU}/torch"), torch.profiler.profile() as profile:
         found = torch.autograd.grad(compiled(GPU), (x, weight))
     torch.testing.assert_close(found, torch.autograd.grad(loss("cpu_ref"), (x, weight)))
     ran = {each.name for each in profile.events()}
@@ -158,8 +209,9 @@ def test_a_backward_kernel_that_cannot_be_built_leaves_the_gradient_to_the_refer
     from kernel_core_triton._kernels import norms
 
     monkeypatch.setenv(_failures.VARIABLE, "0")
-    monkeypatch.setattr(norms, "norm_backward", None)
+    monkeypatch.setattr(norms, "norm_backward", SimpleNamespace(params=norms.norm_backward.params, fn=None))
     arguments, leaves = training_call("add_rms_norm")
+    arguments["eps"] = 0.125  # a signature without a plan
     with pytest.warns(kc.PluginWarning, match="backward kernel"):
         assert_like_the_reference(
             lambda name: torch.autograd.grad(summed(run("add_rms_norm", **arguments, backend=name)), leaves)
@@ -168,10 +220,9 @@ def test_a_backward_kernel_that_cannot_be_built_leaves_the_gradient_to_the_refer
 
 @pytest.mark.parametrize("target", [-1, 10, 2**40])
 def test_a_target_out_of_range_trips_the_kernels_own_assertion(target):
-    from kernel_core_triton._kernels.cross_entropy import cross_entropy  # on the CPU, the core would object first
-
-    with pytest.raises(kc.KernelUnavailable, match="neither a class nor ignore_index"):  # as the interpreter reports it
-        cross_entropy(cards.target_for(GPU), torch.zeros(2, 10), torch.tensor([3, target]), -100, "mean")
+    kernel = declare_kernels("cross_entropy", lambda _: cards.target_for(GPU), "blas", {})[-1]
+    with pytest.raises(AssertionError, match="neither a class nor ignore_index"):  # as the interpreter reports it
+        kernel.fn(torch.zeros(2, 10), torch.tensor([3, target]))  # on the CPU, the core would object first
 
 
 @pytest.fixture(scope="module")
@@ -209,6 +260,8 @@ def test_offsets_past_2_to_the_31_in_rows(far_apart, axis):
         assert torch.equal(*found)
     assert_right("quantized_linear", x, kc.quantize(torch.randn(3, 8), 4))
     assert_right("quantized_linear", x[1:], kc.quantize(torch.randn(3, 8), 4), backend=f"{GPU}/decode")
+    for weight in (x[:3], x.T[:, :4].T):
+        assert_right("linear_add", x[1:], weight, x[1:, : len(weight)], backend=f"{GPU}/dense")
     assert_right("quantized_matmul", x, torch.ones(8, 3, dtype=torch.int8))
     assert_right("quantized_matmul", torch.randn(2, 5), far_apart(5, 8, axis=axis, dtype=torch.int8))
 
@@ -217,6 +270,8 @@ def test_offsets_past_2_to_the_31_in_rows(far_apart, axis):
 def test_offsets_past_2_to_the_31_in_attention(far_apart, axis):
     x = far_apart(3, 3, 4, 4, axis=axis)
     assert_right("attention", x, x, x, x, backend=f"{GPU}/tiled")
+    new, table = torch.randn(3, 3, 1, 4).half(), torch.rand(1, 1, 2)
+    assert_right("cached_attention", new, new, new, x, x.contiguous(), table, table, backend=f"{GPU}/decode")
 
 
 @pytest.mark.parametrize(
@@ -254,7 +309,7 @@ def test_more_row_tiles_than_a_band_and_more_rows_than_programs():
     assert_right(
         "quantized_matmul", torch.randn(9 * 128 + 1, 8).half(), torch.randint(-9, 9, (8, 70), dtype=torch.int8)
     )
-    (small,) = declare_kernels("layer_norm", lambda _: replace(cards.target_for(GPU), processors=1), "blas")
+    small = declare_kernels("layer_norm", lambda _: replace(cards.target_for(GPU), processors=1), "blas", {})[-1]
     leaves = [each.requires_grad_() for each in (torch.randn(21, 2000), torch.randn(2000), torch.randn(2000))]
     with kc.use(kernels=[small]):
         found = torch.autograd.grad(summed(run("layer_norm", *leaves, backend="scope")), leaves)
@@ -262,7 +317,11 @@ def test_more_row_tiles_than_a_band_and_more_rows_than_programs():
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_codes_at_an_odd_address():
+@pytest.mark.parametrize("checked", ["0", "1"])
+def test_codes_at_an_odd_address(checked, monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, checked)
     weight = kc.quantize(torch.randn(20, 64), 4)
     codes = torch.empty(weight.codes.numel() + 1, dtype=torch.uint8)[1:].view_as(weight.codes).copy_(weight.codes)
-    assert_right("quantized_linear", torch.randn(1, 64), kc.QuantizedWeight(codes, weight.scales, (20, 64), 4, 32))
+    assert_right(
+        "quantized_linear", torch.randn(1 + int(checked), 64), kc.QuantizedWeight(codes, weight.scales, (20, 64), 4, 32)
+    )

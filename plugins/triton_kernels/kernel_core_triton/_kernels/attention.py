@@ -183,7 +183,8 @@ def _attention(
     # The splits fill the card with one sample, so that a sample's sums do not depend on its batch.
     programs = heads // bundle * ceil_div(queries * bundle, tile.rows)
     span = min(keys, window + queries)
-    splits = max(1, min(most_splits, 2 * draft.target.processors // programs, span // _LEAST_KEYS_IN_A_SPLIT))
+    filling = 2 * draft.target.processors // programs
+    splits = draft.split(max(1, min(most_splits, filling, span // _LEAST_KEYS_IN_A_SPLIT)))
     rows, partials, statistics, v_block = batch * heads * queries, out, None, power_of_two(v_dim)
     if splits > 1:
         partials, statistics = draft.new((rows, splits, v_dim)), draft.new((rows, splits, 2))

@@ -102,9 +102,9 @@ def splits_for(draft: Draft, programs: int, steps: int) -> int:
     A processor keeps the memory bus busy with the loads of about four programs.
     """
     if steps < _LEAST_STEPS or not programs:
-        return 1
+        return draft.split(1)
     wanted = power_of_two(ceil_div(4 * draft.target.processors, programs), 1)
-    return ceil_div(steps, ceil_div(steps, min(wanted, _MOST_SPLITS, steps // 2)))
+    return draft.split(ceil_div(steps, ceil_div(steps, min(wanted, _MOST_SPLITS, steps // 2))))
 
 
 def join(draft: Draft, partials: Buffer, ending: Ending) -> None:

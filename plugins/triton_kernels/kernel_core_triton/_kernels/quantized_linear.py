@@ -67,7 +67,7 @@ def tiled(draft: Draft, x: Buffer, weight: Codes, bias: Buffer | None, quantize_
         draft.new((*x.shape[:-1], outputs), x.dtype),
     )
     # With more rows, the partial sums would be more traffic than the weight.
-    splits = splits_for(draft, programs, ceil_div(inputs, max(tile.depth, 256))) if rows <= _MOST_SPLIT_ROWS else 1
+    splits = splits_for(draft, programs, ceil_div(inputs, max(tile.depth, 256)) if rows <= _MOST_SPLIT_ROWS else 1)
     partials = draft.new((1, splits, rows, outputs)) if splits > 1 else None
     draft.launch(
         quantized_tiles, programs * splits, x, weight.codes, weight.scales, None if partials else bias, partials or out,
