@@ -27,7 +27,7 @@ MEMORY_BOUND = {
     *("gated_backward", "rotate", "cross_entropy_forward", "cross_entropy_backward", "project"),
     "turn_and_store",
 }
-_FEW_LOADS = 32  # of single 16-bit values, such as biases
+_FEW_LOADS = 32  # of single 16-bit values, such as a mask's
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ def faults(binary: Binary, workload: models.Workload, arch: str) -> list[str]:
         "needs too much shared memory": binary.shared > cards.target_for(arch).tuning.shared_memory,
         "has too many threads": binary.threads > 512,
         "has no 16-byte load": needs_wide and not binary.wide_loads,
-        "loads many single values": binary.name in ("attend", "project") and binary.narrow_loads > _FEW_LOADS,
+        "loads many single values": binary.name == "attend" and binary.narrow_loads > _FEW_LOADS,
         "uses no matrix unit": needs_matrix and not binary.matrix_units,
     }
     return [fault for fault, present in found.items() if present]

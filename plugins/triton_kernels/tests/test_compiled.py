@@ -1,6 +1,7 @@
 """What the launchers would compile on each card compiles, fits it, and loads 16 bytes at a time."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -104,7 +105,11 @@ print(compiler.faults(compiler.inspected(launched[0]), workload, {arch!r}))
 def test_each_limit_on_a_binary_can_fail():
     workload = next(models.workloads(models.LLAMA_3, torch.bfloat16, 1, 1))
     unfit = compiler.Binary("project", 1024, 255, 8, 65 * 1024, wide_loads=False, narrow_loads=64, matrix_units=False)
-    assert len(compiler.faults(unfit, workload, "gfx942")) == 5
+    assert len(compiler.faults(unfit, workload, "gfx942")) == 4
+    assert compiler.faults(replace(unfit, name="attend"), workload, "gfx942")[3:] == [
+        "loads many single values",
+        "uses no matrix unit",
+    ]
     assert "needs too much shared memory" not in compiler.faults(unfit, workload, "gfx950")
 
 

@@ -26,6 +26,8 @@ _THREADS = 128
 # Of 16 bytes, for each thread and step. With four, an H100's registers hold 660 programs: too few for the 688
 # tiles of a 7B model's widest layer, and the rest would run alone.
 _LOADS = 2
+# A dense weight is read in long runs of memory: a few whole rows or, if it is transposed, 64 bytes of each row.
+_WHOLE_ROWS, _ABREAST = tl.constexpr(4), 32
 _NORMED = tl.constexpr(2048)  # inputs at once
 
 
@@ -58,6 +60,12 @@ def _inputs(x, step, gain, shift, norm_steps, offset, mean, rstd, feature, insid
     if shift is not None:
         values += load(shift, norm_steps[1], feature, inside)
     return values
+
+
+@triton.jit
+def _dense(weight, strides, output, feature, stored):
+    weight += output * strides[0] + feature.to(tl.int64) * strides[1]
+    return tl.load(weight, stored, 0.0, eviction_policy="evict_first").to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -111,18 +119,15 @@ def project(
         totals, gates = tl.zeros([DEPTH, OUTPUTS], tl.float32), tl.zeros([DEPTH, OUTPUTS], tl.float32)
         for start in range(begin, end, DEPTH):
             feature = tl.multiple_of(start, DEPTH) + tl.arange(0, DEPTH)[:, None]
+            if OUTPUTS == _WHOLE_ROWS:
+                feature += 0 * tl.arange(0, OUTPUTS)[None, :]  # as above
             values = _inputs(
                 x, x_strides[-1], gain, shift, norm_steps, offset, mean, rstd, feature, feature < inputs, NORM
             )
-            where, stored = (
-                output * strides[0] + feature.to(tl.int64) * strides[1],
-                (feature < inputs) & (output < count),
-            )
-            totals += values * tl.load(weight + where, stored, 0.0, eviction_policy="evict_first").to(tl.float32)
+            stored = (feature < inputs) & (output < count)
+            totals += values * _dense(weight, strides, output, feature, stored)
             if GATED:
-                gates += values * tl.load(second_weight + where, stored, 0.0, eviction_policy="evict_first").to(
-                    tl.float32
-                )
+                gates += values * _dense(second_weight, strides, output, feature, stored)
 
     sums, gate = tl.reshape(tl.sum(totals, 0), [OUTPUTS]), tl.reshape(tl.sum(gates, 0), [OUTPUTS])
     if NORM == "rms":
@@ -143,8 +148,7 @@ def _tile(weight: Weight, gated: bool) -> tuple[int, int]:
     loaded = _THREADS * _LOADS * 16 // (1 + gated)  # bytes of each weight
     if isinstance(weight, Codes):
         return TILE.value, loaded * 8 // weight.bits // TILE.value
-    # Long runs of memory: a few whole rows, or in a transposed weight 64 bytes of each.
-    outputs = 32 if weight.strides[0] < weight.strides[1] else 4
+    outputs = _ABREAST if weight.strides[0] < weight.strides[1] else _WHOLE_ROWS.value
     return outputs, loaded // weight.dtype.itemsize // outputs
 
 
