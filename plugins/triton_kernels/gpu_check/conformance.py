@@ -14,7 +14,7 @@ from . import cards
 from .processes import Place, run_tasks
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SLOW = ("attention", "quantized_linear", "cached_attention", "norm_qkv", "norm_linear", "linear_add", "rope")
+_SLOW = ("attention_block", "attention", "quantized_linear", "mlp_block", "cached_attention", "norm_qkv", "norm_linear")
 
 
 def _declared_ops() -> tuple[str, ...]:
