@@ -117,6 +117,7 @@ class Kernel:
 
     `prepare` has a function for each weight that `fn` takes packed; each runs once for a frozen weight, and other
     weights are declined. `gradient` serves the calls that need one; `differentiable` says that `fn` itself can.
+    `wraps_torch` says that it runs torch's own kernel, so a model that calls that kernel itself gains nothing from it.
     """
 
     op: str
@@ -133,6 +134,7 @@ class Kernel:
     differentiable: bool = False
     gradient: Gradient | None = None
     prepare: Mapping[str, Callable[[Any], Any]] | None = None
+    wraps_torch: bool = False
     accepts: Callable[[Call], Answer] | None = None
     note: str | None = None
     samples: Collection[Any] | Callable[..., Any] | None = field(default=None, compare=False, repr=False)

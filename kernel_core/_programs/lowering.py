@@ -17,7 +17,7 @@ from .._selection.process import all_ops
 from .._selection.ranking import ranking
 from .._torch import any_autocast
 from . import calls
-from .graph import Graph, Node, nodes_in, roots
+from .graph import Graph, Node, ancestors, nodes_in, roots
 from .growth import exact, grown
 from .idioms import IDIOMS
 from .matching import Matcher, Pattern, family
@@ -48,7 +48,9 @@ def _linear(graph: Graph, x: Node, weight: Node, bias: Node | None) -> Node | No
                 x = calls.cast(graph, x, packed.dtype)
             return graph.op(OPS["quantized_linear"], (x, weight, bias), dict(quantize_input=True))  # type: ignore[no-any-return]
         weight = weight if transposed == is_turned else permute(graph, weight, 1, 0)
-    return graph.op(OPS["linear"], (x, weight, bias), {})  # type: ignore[no-any-return]
+    made: Node = graph.op(OPS["linear"], (x, weight, bias), {})
+    # Autocast keeps a weight's cast for torch's own call, and nothing is fused under it.
+    return None if any_autocast() and not packed.matrix and _only_wraps_torch(graph, made) else made
 
 
 def _product(graph: Graph, node: Node) -> Node | None:
@@ -116,7 +118,15 @@ def _attention(graph: Graph, node: Node) -> Node | None:
     scale = node.kwargs["scale"]
     if type(scale) is float and (unscaled := _unscaled(graph, q)):
         q, scale = unscaled[0], scale * unscaled[1]
-    return graph.op(OPS["attention"], (q, k, v, mask), dict(causal=bool(causal), scale=scale))  # type: ignore[no-any-return]
+    made: Node = graph.op(OPS["attention"], (q, k, v, mask), dict(causal=bool(causal), scale=scale))
+    # The op's contiguous result, and its care for NaN behind a mask, cost copies that only a cache's fusion repays.
+    has_cache = any(each.name == "room" for each in ancestors([k]))
+    return None if not has_cache and _only_wraps_torch(graph, made) else made
+
+
+def _only_wraps_torch(graph: Graph, call: Node) -> bool:
+    chosen = select(graph.checked(call.fn, call.kwargs).request).chosen
+    return bool(chosen and chosen.registered and chosen.registered.kernel.wraps_torch)
 
 
 def _unscaled(graph: Graph, q: Node) -> tuple[Node, float] | None:
@@ -198,6 +208,7 @@ def _fused(op: Op, graph: Graph, arguments: dict[str, Any], results: list[Node])
     has_kernel = choice.chosen and any(map(_is_fused, heard[-1:] if choice.call.needs_grad else heard))
     if not has_kernel and not (choice.profile or choice.misfit):  # a profile's word on the op is for each call to obey
         return None
+    graph.may_repeat = bool(choice.chosen and _is_fused(choice.chosen))  # the parts would make a call of it
     made = graph.op(op, (), arguments, like=[(each.shape, each.dtype) for each in results[: op.returns]])
     call = graph.nodes[-1 if op.returns < 2 else -1 - op.returns]
     written = nodes_in([arguments[name] for name in op.mutates])

@@ -142,7 +142,7 @@ class Matcher:
         """`work` adds nodes, and says which they replace. If it does not, or that is unsafe, nothing has happened."""
         graph, mark = self.graph, self.graph.sizes.mark()
         nodes, graph.nodes, graph.epoch = graph.nodes, [], anchor.epoch
-        state = graph.state()
+        state, graph.may_repeat = graph.state(), True
         try:
             replacing = work()
         except (Refusal, ArgumentError, RuntimeError, IndexError, TypeError, ValueError):  # a wrong guess
@@ -172,7 +172,8 @@ class Matcher:
             if each.name not in ("permute", "narrow", "expand")
         ):
             return False
-        return self.graph.live(replacing).isdisjoint(each for each in inside if each.name in _COSTLY)
+        costly = _COSTLY if self.graph.may_repeat else (*_COSTLY, "rms_norm", "layer_norm")
+        return self.graph.live(replacing).isdisjoint(each for each in inside if each.name in costly)
 
     def _keeps_order(self, replacing: Mapping[Node, Node]) -> bool:
         return all(is_row_major(self.graph, each) for each in order_shows(self.graph) if each in replacing)

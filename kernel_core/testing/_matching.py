@@ -8,7 +8,7 @@ import torch
 from .._measure.comparison import not_near
 from .._measure.oracle import Truth
 from .._measure.trial import Fault, check_forms, check_values, results_of
-from .._ops.arguments import Arguments
+from .._ops.arguments import Arguments, as_outputs
 from .._ops.samples import Inputs
 from .._selection.process import find_op
 
@@ -20,12 +20,16 @@ def samples(op: str | Callable[..., Any], dtype: torch.dtype = torch.float32) ->
 
 
 def assert_matches(op: str | Callable[..., Any], result: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Raise `AssertionError` unless `result` is right for these arguments: shape, dtype, contiguity and values."""
+    """Raise `AssertionError` unless `result` is right for these arguments: shape, dtype, contiguity and values.
+
+    The tensors that the op wrote to may follow its results. The arguments are then copies from before the call.
+    """
     found = find_op(op)
     truth = Truth(found, found.checked(found.bind(args, kwargs)))
     try:
-        check_forms(truth, results_of(truth, result))
-        check_values(truth, results_of(truth, result))
+        outputs = as_outputs(result) if len(as_outputs(result)) == len(truth.outputs) else results_of(truth, result)
+        check_forms(truth, outputs)
+        check_values(truth, outputs)
     except Fault as fault:
         raise AssertionError(f"{found.name}, {fault}") from None
 

@@ -22,7 +22,7 @@ _COMMON = Tuning(
         128: Tile(64, 32, warps=4, stages=2),
         256: Tile(64, 16, warps=8, stages=2),
     },
-    masked_attention={128: Tile(64, 16, warps=4, stages=2), 256: Tile(32, 16, warps=8, stages=2)},
+    masked_attention={128: Tile(32, 32, warps=4, stages=2), 256: Tile(32, 16, warps=8, stages=2)},
     split_attention={128: Tile(16, 64, warps=4, stages=2), 256: Tile(16, 32, warps=4, stages=2)},
     float32_attention={128: Tile(16, 32, warps=8), 256: Tile(16, 16, warps=8)},
     int8_matmul={

@@ -74,6 +74,7 @@ def measure_each(place: Place, planned: dict[Key, models.Workload]) -> Iterator[
 
 def _measure(workload: models.Workload, place: Place) -> Timing:
     device = place.torch_device
+    torch.manual_seed(0)
     make = partial(models.made, workload.specs, partial(_random, workload, device))
     ours = [make()]
     default, kernels = _kernels(workload.op, ours[0], place)
@@ -135,6 +136,11 @@ def _random(workload: models.Workload, device: torch.device, name: str, spec: kc
         return tensor.random_(workload.specs["logits"].shape[1])
     if not spec.dtype.is_floating_point:
         return tensor.random_(torch.iinfo(spec.dtype).min, torch.iinfo(spec.dtype).max + 1)
+    # Projections keep their inputs' size. Larger ones make scores so sharp that one rounding moves a head's attention.
+    if name == "scales":  # for int4 codes, whose deviation is under 5, in groups of 32
+        return tensor.uniform_(0.1, 0.3).mul_((32 * spec.shape[1]) ** -0.5)
+    if name.endswith("weight") and spec.ndim == 2:
+        return tensor.normal_(0, spec.shape[1] ** -0.5)
     return tensor.uniform_(0.001, 0.002) if "scale" in name else tensor.normal_()
 
 

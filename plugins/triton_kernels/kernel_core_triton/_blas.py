@@ -24,6 +24,7 @@ _SETTINGS = {
     torch.bfloat16: "allow_bf16_reduced_precision_reduction",
     torch.float16: "allow_fp16_reduced_precision_reduction",
 }
+_MOST_ROUTES = 2**16  # each is only its key, and there is one for every length of prompt that a server meets
 _UNSPLIT = 32  # inputs: one step of a matrix unit
 # Of inputs that are spread over the sum. They are exact in 16 bits, and their products with weights are not.
 _TERMS = (171 / 128, -147 / 128, 205 / 128, -187 / 128, 133 / 128)
@@ -49,9 +50,9 @@ def _by_position(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return linear(x, weight, bias)
 
 
-linear: Any = by_signature(_planned, _routes)
+linear: Any = by_signature(_planned, _routes, _MOST_ROUTES)
 linear.__signature__ = inspect.signature(_by_position)
-_by_default = by_signature(_tried, {})
+_by_default = by_signature(_tried, {}, _MOST_ROUTES)
 
 
 def for_one_signature() -> Route:

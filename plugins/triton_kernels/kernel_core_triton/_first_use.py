@@ -46,12 +46,13 @@ def check(
         call, placed = Draw().call(probe, device)
         try:
             result, found = _launched(launchers, draft(layouts_of(placed))[0], placed, needs, saves, built)
-        except RuntimeError as error:
+        except Exception as error:
             if is_device_fault(error):
                 raise
             raise Mismatch(f"{op} failed when first used on {target.arch} ({cause(error)})") from error
         try:
-            assert_matches(op, result, **call)
+            written = [placed[name] for name in ("keys", "values") if name in placed]
+            assert_matches(op, (result, *written) if written else result, **call)
             _assert_gradients(op, call, found)
         except AssertionError as error:
             raise Mismatch(f"it disagreed with the reference when first used on {target.arch}: {error}") from None
@@ -106,6 +107,8 @@ def _assert_gradients(op: str, call: dict[str, Any], found: Mapping[str, Tensor]
     allowed = max(_ALLOWED[each.dtype] for each in floats.values())
     for name, true in expected.items():
         peak = float(true.abs().max()) if true.numel() else 0.0
+        # The gradients of scores may cancel to nothing, as over one key. Their errors follow the inputs, of about 1.
+        peak = max(peak, 1.0) if op == "attention" else peak
         # The gradients of very narrow rows cancel to nothing. In a wide softmax, this floor would exceed most values.
         floor = 1e-5 if min(true.numel(), *true.shape[-1:]) <= _FEW_VALUES else 0.0
         try:

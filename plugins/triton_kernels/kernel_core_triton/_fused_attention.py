@@ -26,7 +26,7 @@ def attended(call: kc.Call) -> tuple[kc.TensorSpec, kc.TensorSpec, kc.TensorSpec
 
 def declines(call: kc.Call) -> str | None:
     """Where a gradient is needed, the alternative is the float32 reference."""
-    q, k, v = specs = attended(call)
+    q, k, _ = specs = attended(call)
     if any(0 in each.shape for each in specs):
         return "a tensor is empty"
     if call.get("softcap") is not None:
@@ -41,8 +41,6 @@ def declines(call: kc.Call) -> str | None:
         return "torch lets a NaN behind the mask through, and preventing that would copy the cache for a few queries"
     if call["mask"] is None and _needs_a_band(q.shape[2], k.shape[2], call.get("causal", True), call.get("window")):
         return "torch has no window, and aligns the first query with the first key: it would need a whole mask"
-    if q.shape[3] != v.shape[3] or q.shape[3] > 256:
-        return "torch's flash kernel needs one head size, up to 256"
     if not all(_is_aligned(each.shape, each.strides, each.alignment % 16) for each in specs):
         return "torch's fused kernels need heads that are whole, aligned runs of 8 features"
     return None

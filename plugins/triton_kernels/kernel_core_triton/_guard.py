@@ -36,7 +36,7 @@ class Guard:
         self._defaults = {name: declared[name].default for name in self._signature.parameters}
         self._trusted: set[Hashable] = set()  # binaries
         self._unbuilt: dict[Hashable, str] = {}  # by architecture and kind, since a failed build takes seconds
-        self._wrong_on: dict[str, str] = {}  # by architecture
+        self._wrong: dict[Hashable, str] = {}  # why, by architecture
         self._tables: list[Plans] = []
         self.run = self._planned(partial(self._forward, False))
 
@@ -76,12 +76,17 @@ class Guard:
         arguments = dict(zip(self._defaults, args, strict=False)) | kwargs
         given, device = self._defaults | layouts_of(arguments), arguments[next(iter(self._defaults))].device
         target = self._target_of(device)
-        if reason := self._wrong_on.get(target.arch):
+        culprit: Hashable = target.arch
+        if reason := self._wrong.get(culprit):
             raise kc.KernelUnavailable(reason)
         try:
             # The backward pass is checked now, while all of the call's arguments are at hand.
             passes = self.launchers.passes(target, given, saves=saves)
             binaries = self._binaries(passes[0], device)
+            if not binaries:  # torch has many kernels for an op, and one that is wrong says nothing of the others
+                culprit = (target.arch, *passes[0].library_kernels)
+                if reason := self._wrong.get(culprit):
+                    raise kc.KernelUnavailable(reason)
             plan = plan_for(passes[0], binaries, device, arguments)
             if _is_unchecked(target):
                 return plan, True
@@ -96,7 +101,7 @@ class Guard:
         except kc.KernelUnavailable as error:
             report(f"The kernel '{self._name}' for {self._op}", error, "The next kernel runs instead.")
             if isinstance(error, Mismatch):
-                self._wrong_on[target.arch] = str(error)
+                self._wrong[culprit] = str(error)
                 self.forget_plans()
             raise
 

@@ -50,7 +50,8 @@ class Launch(NamedTuple):
             # Triton compiles for the current device, wherever the tensors are.
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 binary = self.kernel.run(*self.arguments, grid=(self.programs,), warmup=True, **self.options)
-                _ = binary.run  # which loads it
+                if binary.function is None:  # Triton counts it as loaded from when any thread has begun to try
+                    binary._init_handles()
         except Exception as error:
             if is_device_fault(error):
                 raise

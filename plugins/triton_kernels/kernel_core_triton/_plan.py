@@ -15,12 +15,12 @@ from ._launch import ceil_div, current_device_and_stream
 
 Plan = Callable[..., Any]  # of the call's own arguments
 Plans = dict[Hashable, Plan]
+Planner = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Plan, bool]]
 
-_MOST_PLANS = 1024
 _ALIGNMENT = 256  # of the buffers that share an allocation
 
 
-def by_signature(planner: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Plan, bool]], plans: Plans) -> Plan:
+def by_signature(planner: Planner, plans: Plans, most: int = 1024) -> Plan:
     """`planner` gives the plan for a call's arguments, and whether it may be kept."""
     signature_of = kc.signature_of
 
@@ -28,7 +28,7 @@ def by_signature(planner: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Plan
         plan = plans.get(key := signature_of(args, kwargs))
         if plan is None:
             plan, lasts = planner(args, kwargs)
-            if len(plans) >= _MOST_PLANS:  # a growing cache brings a new signature with each token
+            if len(plans) >= most:  # a growing cache brings a new signature with each token
                 plans.clear()
             if lasts and key is not None:
                 plans[key] = plan

@@ -39,7 +39,7 @@ AXES = {op: dict(each.partition(":")[::2] for each in text.split()) for op, text
 
 # What an axis is cut to at first: enough for more than one tile or step. Other axes get 3.
 _FIRST_SIZES = {"i": 3072, "j": 768, "l": 768, "k": 768, "n": 16, "g": 2, **dict.fromkeys("opqrs", 192)}
-_WINDOW = 500
+_WINDOW = 100
 _IGNORED = 127
 # Values with which an option shows in the result. No binary depends on them.
 _TELLING = {"softcap": 2.0, "ignore_index": _IGNORED, "quantize_input": False}
@@ -53,6 +53,8 @@ def shrunk(op: str, given: dict[str, Any], suits: Callable[[dict[str, Any]], boo
     for name, axes in names.items():
         whole |= {axis: max(size, whole.get(axis, 0)) for axis, size in zip(axes, given[name].shape, strict=True)}
     is_prompt = whole.get("k") == whole.get("s")
+    if _WINDOW < (given.get("window") or 0) < whole.get("k", 0):
+        given["window"] = _WINDOW
 
     def call(sizes: dict[str, int]) -> dict[str, Any]:
         if "k" in sizes:
@@ -66,8 +68,7 @@ def shrunk(op: str, given: dict[str, Any], suits: Callable[[dict[str, Any]], boo
             least = sizes["s"] if axis == "k" and size >= whole["s"] else 0  # a cache holds the new tokens
             smaller = (sizes | {axis: each} for each in _sizes_to_try(axis, size) if each >= least)
             sizes = next((each for each in smaller if suits(call(each))), sizes)
-    narrower = call(sizes) | dict(window=_WINDOW)
-    return narrower if (given.get("window") or 0) > _WINDOW and suits(narrower) else call(sizes)
+    return call(sizes)
 
 
 def _axes(letters: str, tensor: Buffer | Codes) -> list[str]:

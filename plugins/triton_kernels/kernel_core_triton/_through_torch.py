@@ -32,7 +32,7 @@ _LIMITS: dict[str, dict[str, Any]] = {
 def declare_torch_routes(
     op: str, target_of: Callable[[torch.device], Target], blas: str, **rank: Any
 ) -> list[kc.Kernel]:
-    route: Any = partial(kc.Kernel, op, differentiable=True, note="through torch")
+    route: Any = partial(kc.Kernel, op, differentiable=True, wraps_torch=True, note="through torch")
     if op == "linear":
         return [route(_blas.linear, name=blas)]
     if op == "attention":

@@ -1,12 +1,15 @@
 """Decoding on the GPU kernels. Run by test_interpreted.py in a process of its own."""
 
 import copy
+import re
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from gpu_check import cards, interpreter
-from kernel_core_triton import _failures, _guard
-from transformers import AutoConfig, AutoModelForCausalLM
+from kernel_core_triton import _failures, _guard, declare_kernels
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import kernel_core as kc
 from kernel_core.testing import assert_matches
@@ -135,3 +138,48 @@ def test_a_square_weight_of_4096_gives_each_processor_three_programs_or_more(arc
     launcher = projections.quantized_linear if rows == 1 else quantized_linear.tiled
     product, _ = drafted(launcher, target, given | dict(bias=None, quantize_input=False)).launches
     assert product.programs >= 3 * target.processors
+
+
+def test_the_check_on_first_use_sees_a_cache_that_was_not_written(monkeypatch):
+    from kernel_core_triton._kernels import composites
+
+    def forgetful(draft, keys, values, **rest):
+        return turned_queries(draft, keys=draft.new_like(keys), values=draft.new_like(values), **rest)
+
+    turned_queries = composites.turned_queries
+    monkeypatch.setattr(composites, "turned_queries", forgetful)
+    monkeypatch.setenv(_failures.VARIABLE, "1")
+    q, cache = torch.randn(1, 2, 1, 16).bfloat16(), torch.randn(2, 1, 2, 9, 16).bfloat16()
+    kernel = declare_kernels("cached_attention", lambda _: cards.target_for(GPU), "blas", {})[0]
+    with pytest.warns(kc.PluginWarning), pytest.raises(kc.KernelUnavailable, match=r"disagreed.*keys"):
+        kernel.fn(q, q, q, *cache)
+
+
+def torchs_work(call):
+    """How often torch computes with, or copies, a tensor."""
+    call()
+    with torch.profiler.profile() as profile:
+        call()
+    return Counter(
+        each.name for each in profile.events() if re.search("copy_|where|native_layer_norm|addmm", each.name)
+    )
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_an_encoder_makes_no_more_work_for_the_device_than_the_stock_one(padded):
+    config = AutoConfig.for_model("bert", **SIZES, intermediate_size=64)
+    stock = AutoModel.from_config(config, add_pooling_layer=False).eval()
+    kc.kernelize(ours := copy.deepcopy(stock))
+    tokens = torch.randint(2, 96, (4, 40))
+    tokens[0, 30:] *= not padded
+    theirs, mine = (torchs_work(partial(each, tokens, attention_mask=tokens != 0)) for each in (stock, ours))
+    assert mine <= theirs
+    torch.testing.assert_close(ours(tokens, tokens != 0)[0], stock(tokens, tokens != 0)[0])
+
+
+def test_under_autocast_a_weight_is_cast_once_as_in_the_stock_model():
+    stock, ours = pair("llama")
+    with torch.autocast("cpu"), kc.trace() as trace:
+        found, expected = (each(torch.tensor([[5]])).logits for each in (ours, stock))
+    assert "linear" not in {each.op for each in trace.records}
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.1)

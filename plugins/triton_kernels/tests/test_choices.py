@@ -44,7 +44,7 @@ def test_attention_goes_to_torch_wherever_torch_takes_it():
     assert attention(1, 4096, mask=spec(4096, dtype=torch.bool)) == "cuda/decode"
     for option in (dict(window=64), dict(softcap=30.0), dict(scale=-1.0), dict(dim=20)):
         assert attention(512, 512, **option) == "cuda/tiled"
-    assert attention(512, 512, dim=512) == "cpu_ref/torch"
+    assert attention(512, 512, dim=512) == attention(64, 64, dim=192, v=spec(1, 8, 64, 128)) == "cuda/sdpa"
 
 
 @pytest.mark.parametrize("queries", [1, 64])

@@ -42,7 +42,7 @@ class Idle:
 
 
 class Binary:
-    function = packed_metadata = None
+    function = packed_metadata = 0
 
     def __init__(self, started, assumed):
         self.run = lambda *args: started.append((assumed[0][1], args[9] % 16 == 0))

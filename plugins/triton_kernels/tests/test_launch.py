@@ -162,3 +162,18 @@ def test_merged_rows_lie_where_the_tensors_rows_do(data, shape):
 
 def test_contiguous_rows_need_no_division():
     assert as_rows(layouts_of(dict(x=torch.empty(2, 1, 3, 4, 8)))["x"]) == ((0,), (8, 1))
+
+
+def test_a_binary_whose_loading_broke_off_is_loaded_again(current):
+    errors = [RuntimeError("Triton Error [CUDA]: out of memory")]
+
+    def load():
+        if errors:
+            raise errors.pop()
+        binary.function = 7
+
+    binary = SimpleNamespace(run=print, function=None, _init_handles=load)
+    launch = Launch(SimpleNamespace(run=lambda *args, **options: binary), 1, (), {})
+    with pytest.raises(RuntimeError, match="out of memory"):
+        launch.binary(torch.device("cpu"), "sm_90")
+    assert launch.binary(torch.device("cpu"), "sm_90").function == 7

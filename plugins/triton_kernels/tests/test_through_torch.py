@@ -162,3 +162,29 @@ def test_a_growing_cache_is_checked_once(monkeypatch):
 def test_torch_takes_the_flash_operator_as_it_is_called():
     q, k = (torch.empty(1, 2, length, 64, dtype=torch.bfloat16, device="meta") for length in (4, 100))
     assert _fused_attention._flash(q, k, k, 0.125).shape == q.shape
+
+
+@pytest.mark.parametrize("keys", [1, 2, 40])
+def test_gradients_that_cancel_raise_no_alarm_on_torchs_fused_kernel(keys):
+    q, k = (torch.randn(1, 2, length, 128, requires_grad=True) for length in (1, keys))
+    with kc.use(strict=True):
+        kc.ops.attention(q, k, k)
+        kc.ops.attention(q, k, k, torch.zeros(1, 2, 1, 1, requires_grad=True))
+
+
+def test_one_wrong_kernel_of_torchs_leaves_its_others_in_use(monkeypatch):
+    monkeypatch.setattr(_fused_attention, "_plain", lambda q, k, v, *rest: q + k + v)
+    q = torch.randn(1, 2, 20, 8, requires_grad=True)
+    with pytest.warns(kc.PluginWarning, match="disagreed"):
+        kc.ops.attention(q, q, q)
+    with kc.use(strict=True):
+        kc.ops.attention(q, q, q, window=3)
+
+
+def test_training_with_a_long_window_is_checked_on_a_short_call(monkeypatch):
+    lengths, masked = [], _fused_attention._masked
+    noting = lambda q, *rest: lengths.append(q.shape[2]) or (q if q.shape[2] > 200 else masked(q, *rest))  # noqa: E731
+    monkeypatch.setattr(_fused_attention, "_masked", noting)
+    q = torch.ones(1, 1, 8192, 8, requires_grad=True)
+    kc.ops.attention(q, q, q, causal=True, window=4096)
+    assert lengths == [192, 8192]
