@@ -51,6 +51,7 @@ bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.decoders
 	$(BIN)/python -m benchmarks.quantizing
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.handmade
 
 clean:
 	rm -rf $(VENV) build dist plugins/*/build

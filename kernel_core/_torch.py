@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -485,3 +485,22 @@ def sequence_number_of(ctx: Any) -> int:
 
 # The method with which nn.DataParallel makes a module's shallow copy for each device.
 REPLICATE = "_replicate_for_data_parallel"
+
+
+def is_plain_fake(example: object) -> bool:
+    """Of what Dynamo noted for a node: whether it stands for a dense tensor, and for no subclass or transform's."""
+    is_fake = type(example).__name__ == "FakeTensor" and isinstance(example, torch.Tensor)
+    return is_fake and example.layout == torch.strided and not example.is_nested  # type: ignore[attr-defined]
+
+
+def inductor(device_types: set[str], mode: str | None, options: dict[str, Any] | None) -> Any:
+    """Its backend for `torch.compile`, or None if a compiler that it needs is missing. It is slow to import."""
+    from torch._inductor import compile, cpp_builder, exc, list_mode_options
+    from torch.utils._triton import has_triton
+
+    patches = (list_mode_options(mode) if mode else {}) | (options or {})
+    try:
+        ready = has_triton() if "cuda" in device_types else cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return None
+    return partial(compile, options=patches) if ready else None

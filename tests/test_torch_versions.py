@@ -39,6 +39,7 @@ def test_an_old_torch_and_one_that_lacks_a_function_are_named(run_python):
 def test_the_check_covers_every_private_function_that_has_no_fallback():
     source = (ROOT / "kernel_core/_torch.py").read_text()
     source = re.sub(r"(?s)def native_access.*?\ndef ", "", source[source.index("\n_check_torch()") :])
+    source = source[: source.index("def inductor(")]  # which fails by itself when it is called, and is slow to import
     source = source.replace('"torch._dynamo" in sys.modules', "")
     source += (ROOT / "plugins/cpu_ref/kernel_core_cpu_ref/_tracing.py").read_text()
     needed = {f"{module}.{name}" for module, names in NEEDED.items() for name in names} | NEEDED.keys()

@@ -98,6 +98,10 @@ class Compiled:
         return self.reference(**arguments)
 
 
+def compiled_op(op: Op) -> Compiled:
+    return next(each for each in _by_torch_name.values() if each.op is op)
+
+
 def _as_tensor(parameter: Parameter, value: Any) -> Any:
     if parameter.kind == "tensor" and parameter.many and isinstance(value, (list, tuple)):
         return [_as_tensor(parameter, item) for item in value]

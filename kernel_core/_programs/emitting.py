@@ -8,10 +8,10 @@ from .._calling.dispatch import dispatch
 from .._errors import ArgumentError
 from .._ops.op import Op
 from .._torch import METHODS
-from .graph import Graph, Node, roots
+from .graph import Graph, Node
 from .reads import Reads, Ref, Tier
 from .sizes import Size, identical, text
-from .views import is_whole, layout_of
+from .views import as_call, is_whole, layout_of
 from .watch import Watch
 
 REFUSED: Any = object()
@@ -71,7 +71,8 @@ class _Writer:
 
     def _expression(self, node: Node) -> str:
         if node.kind == "view":
-            return self._strided(node) or self._view(node)
+            function, args = as_call(self.graph, node)
+            return self._strided(node) or self.call(function, *args)
         if isinstance(node.fn, Op):
             return self._op(node.fn, node.kwargs)
         if node.name == "item":
@@ -124,20 +125,6 @@ class _Writer:
         return (
             f"(whole := {source}).as_strided({', '.join(place)}, whole.storage_offset() + {self.spell(layout.offset)})"
         )
-
-    def _view(self, node: Node) -> str:
-        source, *options = node.args
-        if node.name == "narrow":
-            dim, start, step = options
-            if step == 1:
-                return self.call(METHODS.narrow, source, dim, start, node.shape[dim])
-            stop = start + step * node.shape[dim]
-            return self.call(METHODS.__getitem__, source, (*[slice(None)] * dim, slice(start, stop, step)))
-        if node.name in ("permute", "contiguous"):
-            return self.call(getattr(METHODS, node.name), source, *options)
-        # An op's result may lie otherwise than torch's did, so `view` is kept only where a write depends on it.
-        is_free = node.name == "view" and self.graph.written.isdisjoint(roots(node))
-        return self.call(getattr(METHODS, "reshape" if is_free else node.name), source, node.shape)
 
     def body(self) -> tuple[list[tuple[str, Node | None]], str]:
         for node in self.graph.nodes:

@@ -256,6 +256,27 @@ def _unscaled(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, widened: boo
     return _weighted(q @ k.transpose(2, 3), mask, v, widened)
 
 
+def _hiding(graph: Graph, hidden: Node, fill: float, widened: bool, divisor: float = 1.0, **others: Any) -> Node | None:
+    if fill != -math.inf or not divisor:
+        return None
+    mask = calls.call(graph, FUNCTIONS.logical_not, (hidden,), {})
+    return graph.op(OPS["attention"], (), dict(scale=1 / divisor, mask=mask) | others)
+
+
+@means(_hiding)
+def _scaled_and_filled(
+    q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, fill: float, scale: float, widened: bool
+) -> Tensor:
+    return _weighted((q @ k.transpose(2, 3) * scale).masked_fill(hidden, fill), None, v, widened)
+
+
+@means(_hiding)
+def _divided_and_filled(
+    q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, fill: float, divisor: float, widened: bool
+) -> Tensor:
+    return _weighted((q @ k.transpose(2, 3) / divisor).masked_fill(hidden, fill), None, v, widened)
+
+
 def _grouped(graph: Graph, **arguments: Any) -> Node | None:
     return None if arguments["k"].shape[1] == arguments["q"].shape[1] else graph.op(OPS["attention"], (), arguments)
 

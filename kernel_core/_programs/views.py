@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from .graph import Graph, Node, Refusal
+from .._torch import METHODS
+from .graph import Graph, Node, Refusal, roots
 from .sizes import Size, identical
 
 
@@ -60,6 +61,21 @@ def is_whole(node: Node, layout: Layout) -> bool:
     """Whether its elements follow each other without gaps."""
     wanted = zip(node.shape, layout.strides, contiguous_strides(node.shape), strict=True)
     return all(identical(size, 1) or identical(stride, dense) for size, stride, dense in wanted)
+
+
+def as_call(graph: Graph, node: Node) -> tuple[Any, tuple[Any, ...]]:
+    """The method of torch's that makes a view, and its arguments."""
+    source, *options = node.args
+    if node.name == "narrow":
+        dim, start, step = options
+        if step == 1:
+            return METHODS.narrow, (source, dim, start, node.shape[dim])
+        return METHODS.__getitem__, (source, (*[slice(None)] * dim, slice(start, start + step * node.shape[dim], step)))
+    if node.name in ("permute", "contiguous"):
+        return getattr(METHODS, node.name), node.args
+    # An op's result may lie otherwise than torch's did, so `view` is kept only where a write depends on it.
+    is_free = node.name == "view" and graph.written.isdisjoint(roots(node))
+    return getattr(METHODS, "reshape" if is_free else node.name), (source, node.shape)
 
 
 def _view(graph: Graph, name: str, source: Node, shape: Sequence[Any], *options: Any) -> Node:
