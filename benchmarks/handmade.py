@@ -49,7 +49,8 @@ class GPT(nn.Module):
         x = self.tokens(tokens) + self.places(torch.arange(tokens.shape[1], device=tokens.device))
         for block in self.blocks:
             x = block(x, self.visible)
-        return F.linear(x, self.tokens.weight) / x.shape[-1]
+        logits: Tensor = F.linear(x, self.tokens.weight) / x.shape[-1]
+        return logits
 
 
 def main() -> None:

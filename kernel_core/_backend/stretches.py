@@ -12,7 +12,7 @@ from .._programs.lowering import fuse, lower
 from .._programs.matching import Matcher
 from .reading import Reader, Symbols
 
-_LONGEST = 300  # calls. Matching takes time in the square of a program's length
+_LONGEST = 200  # calls. Matching takes time in the square of a program's length
 
 
 class Stretch(NamedTuple):

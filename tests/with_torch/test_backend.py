@@ -95,8 +95,8 @@ def test_one_graph_serves_all_lengths(gpt, graphs, dynamic):
 
 
 def test_a_long_graph_is_matched_in_stretches(gpt, graphs):
-    ran(ours(model := gpt(20)), model, torch.randint(50, (2, 5)))
-    assert graphs[0].code.count("kernel_core.attention") == 20
+    ran(ours(model := gpt(8)), model, torch.randint(50, (2, 5)))
+    assert graphs[0].code.count("kernel_core.attention") == 8
     assert "rsqrt" not in graphs[0].code
 
 
