@@ -51,6 +51,14 @@ class Draft:
     def new_like(self, like: Buffer) -> Buffer:
         return self.new(like.shape, like.dtype)
 
+    def reshaped(self, buffer: Buffer, shape: Sizes) -> Buffer:
+        """For torch's calls. One that is yet to be allocated gets the shape then, which spares each call a view."""
+        for index, each in enumerate(self.buffers):
+            if each.name == buffer.name:
+                self.buffers[index] = replace(each, shape=shape, strides=dense_strides(shape))
+                return self.buffers[index]
+        return self.call(torch.Tensor.view, buffer, *shape, shape=shape, dtype=buffer.dtype)
+
     def launch(self, kernel: Any, programs: int, /, *args: Any, **options: Any) -> None:
         """Grids have one axis, because the other two end at 65,535."""
         if programs > self.tuning.most_programs:

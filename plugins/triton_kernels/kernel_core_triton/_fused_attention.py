@@ -72,13 +72,13 @@ def attention(
     if not plain:
         return draft.call(_masked, q, k, v, mask, causal, scale, window, merged, **form)
     if queries == 1:
-        return draft.call(_decoding, q, k, v, (batch, key_heads, heads // key_heads, dim), scale, shape, **form)
+        # The heads that share their keys stand as queries.
+        folded = draft.reshaped(q, (batch, key_heads, heads // key_heads, dim))
+        return draft.call(_decoding, folded, k, v, scale, shape, **form)
     return draft.call(_plain, q, k, v, causal, scale, merged, **form)
 
 
-def _decoding(q: Tensor, k: Tensor, v: Tensor, folded: Sizes, scale: float, shape: Sizes) -> Tensor:
-    """The heads that share their keys stand as queries."""
-    q = q.view(*folded)
+def _decoding(q: Tensor, k: Tensor, v: Tensor, scale: float, shape: Sizes) -> Tensor:
     # Torch might choose cuDNN, which builds a new plan for each length of the cache.
     flash = q.is_cuda and _flash_takes(q, k, v, False)
     out = _flash(q, k, v, scale) if flash else F.scaled_dot_product_attention(q, k, v, scale=scale)

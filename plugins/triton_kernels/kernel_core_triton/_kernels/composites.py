@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -29,10 +30,12 @@ _ACTIVATIONS: dict[str, Any] = {
 
 def _step_by_step(
     draft: Draft, x: Buffer, weights: Sequence[Weight], biases: Sequence[Buffer | None], *, gated: bool = False,
-    activation: str | None = None, residual: Buffer | None = None, **norm: Any,
+    activation: str | None = None, residual: Buffer | None = None, flat: bool = False, **norm: Any,
 ) -> list[Buffer]:  # fmt: skip
     """As `in_one_launch`, with dense products by the vendor's library, and quantized ones on matrix units."""
     normed = _normed(draft, x, **norm)
+    if flat:  # torch takes a matrix with fewer steps
+        normed = draft.reshaped(normed, (prod(x.shape[:-1]), x.shape[-1]))
     outs = [_product(draft, normed, weight, bias) for weight, bias in zip(weights, biases, strict=False)]
     form: dict[str, Any] = dict(shape=outs[0].shape, dtype=x.dtype)
     if gated and activation != "relu":
@@ -86,8 +89,9 @@ def mlp_block(
     project: Project, draft: Draft, x: Buffer, norm_weight: Buffer, gate_weight: Weight, up_weight: Weight,
     down_weight: Weight, eps: float, activation: str, quantize_input: bool,
 ) -> Buffer:  # fmt: skip
-    norm = dict(norm="rms", norm_weight=norm_weight, eps=eps)
+    norm = dict(norm="rms", norm_weight=norm_weight, eps=eps, flat=True)
     (inner,) = project(draft, x, [up_weight, gate_weight], [None, None], gated=True, activation=activation, **norm)
+    inner = draft.reshaped(inner, (*x.shape[:-1], inner.shape[-1]))
     return project(draft, inner, [down_weight], [None], residual=x)[0]
 
 
@@ -105,15 +109,15 @@ def attention_block(
     o_bias: Buffer | None, eps: float, quantize_input: bool, **rest: Any,
 ) -> Buffer:  # fmt: skip
     weights, biases = ([rest.pop(f"{name}_{part}") for name in "qkv"] for part in ("weight", "bias"))
-    flat = project(draft, x, weights, biases, norm="rms", norm_weight=norm_weight, eps=eps)
-    q, k, v = (_heads(each, rest["keys"].shape[3]) for each in flat)
+    projected = project(draft, x, weights, biases, norm="rms", norm_weight=norm_weight, eps=eps, flat=True)
+    q, k, v = (_heads(each, x, rest["keys"].shape[3]) for each in projected)
     options: dict[str, Any] = dict(q=q, k=k, v=v, causal=True, softcap=None, interleaved=False, eps=eps, offset=0.0)
     attended = cached_attention(attend, draft, **rest, **options)
     return project(draft, attended, [o_weight], [o_bias], residual=x)[0]
 
 
-def _heads(flat: Buffer, dim: int) -> Buffer:
-    shape = (*flat.shape[:2], flat.shape[2] // dim, dim)
+def _heads(flat: Buffer, x: Buffer, dim: int) -> Buffer:
+    shape = (*x.shape[:2], flat.shape[-1] // dim, dim)
     return replace(flat, shape=shape, strides=dense_strides(shape)).permuted(0, 2, 1, 3)
 
 

@@ -156,8 +156,12 @@ def in_one_launch(
     draft: Draft, x: Buffer, weights: Sequence[Weight], biases: Sequence[Buffer | None], *, gated: bool = False,
     activation: str | None = None, residual: Buffer | None = None, norm: str | None = None,
     norm_weight: Buffer | None = None, norm_bias: Buffer | None = None, eps: float = 0.0, offset: float = 0.0,
+    flat: bool = False,
 ) -> list[Buffer]:  # fmt: skip
-    """Or in two, if the sum is split. The weights have one format. If `gated`, the second is the first's gate."""
+    """Or in two, if the sum is split. The weights have one format. If `gated`, the second is the first's gate.
+
+    `flat` allows the results to be matrices.
+    """
     first, rows, inputs = weights[0], prod(x.shape[:-1]), x.shape[-1]
     width, depth = _tile(first, gated)
     counts = tuple(each.shape[0] for each in weights[: 1 if gated else None])
