@@ -207,6 +207,8 @@ def _applied(host: Host, function: Any, *args: Any) -> Any:
     return function.forward(*[] if is_apart else [host.fixed(torch.autograd.function.FunctionCtx)()], *args)
 
 
+_APPLY = vars(torch.autograd.Function)["apply"]  # a class method, which is native from torch 2.14
+
 # By the id of each function or class that would see through a proxy, or do more than the recorder can follow.
 STAND_INS: dict[int, Callable[..., Any]] = {
     id(super): _super,
@@ -217,7 +219,7 @@ STAND_INS: dict[int, Callable[..., Any]] = {
     id(type): _type,
     id(inspect.signature): _signature,
     id(torch.no_grad): _without_gradients,
-    id(vars(torch.autograd.Function)["apply"].__func__): _applied,
+    id(getattr(_APPLY, "__func__", _APPLY)): _applied,
     id(id): _id,
     id(vars): lambda host, value: value.__dict__,
     id(torch.Size): lambda host, sizes: Shape(sizes),

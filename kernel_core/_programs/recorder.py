@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
+    ClassMethodDescriptorType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
@@ -99,6 +100,8 @@ class Recorder(Wrapping):
         if own is staticmethod or own is classmethod:
             function = self.fixed(found.__func__)
             return function if own is staticmethod else MethodType(function, self.fixed(kind))
+        if own is ClassMethodDescriptorType and id(found) in STAND_INS:
+            return MethodType(self.fixed(found), self.fixed(kind))
         getter, handle = self.reads.lookup(own, "__get__"), handle_of(proxy)
         if type(getter) is FunctionType:
             return self.fixed(getter)(self.fixed(found), proxy, self.fixed(kind))

@@ -351,3 +351,21 @@ def test_a_relu_joins_the_norm_and_the_projection_before_it(gated, twins):
     with kc.use(kernels=kc.Kernel("norm_linear", fused)):
         assert_close(model(X), stock(X))
     assert seen == [("relu", gated)]
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 5
+
+
+def test_an_autograd_function_is_its_forward_pass_only_without_gradients(twins):
+    stock, model = twins(lambda m, x: Tripled.apply(m.linear(x)))
+    assert_close(model(X), stock(X))
+    assert model.status().startswith("replayed")
+    with torch.enable_grad():
+        assert_close(*[torch.autograd.grad(each(X).sum(), each.layers[0].linear.weight) for each in (model, stock)])
