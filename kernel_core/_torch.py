@@ -8,8 +8,9 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -40,7 +41,7 @@ NEEDED = {
     ),
     "torch._C._autograd": (
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
-        "_top_saved_tensors_default_hooks",
+        "_top_saved_tensors_default_hooks", "SavedTensor.data", "SavedTensor.unpack_hook",
     ),
     "torch._C._dynamo.eval_frame": ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"),
     "torch._C._profiler": ("_RecordFunctionFast",),
@@ -162,12 +163,38 @@ def is_tracing_gradients(tensors: Iterable[torch.Tensor]) -> bool:
     )
 
 
-def saved_tensors(ctx: Any, part: slice) -> tuple[Any, ...]:
-    """Where torch can leave the others packed, a write to one of those is no error. Compiled autograd cannot."""
-    raw: list[Any] = ctx._raw_saved_tensors[part] if isinstance(ctx, BackwardCFunction) else [None]
-    if all(hasattr(each, "unpack") for each in raw):
-        return tuple([each.unpack() for each in raw])
-    return tuple(ctx.saved_tensors[part])
+_UNPACKS_SINGLY = hasattr(torch._C._autograd.SavedTensor, "unpack")  # torch 2.11 unpacks only all at once
+
+
+def save_for_backward(ctx: Any, tensors: Sequence[torch.Tensor | None]) -> None:
+    ctx.save_for_backward(*tensors)
+    if not _UNPACKS_SINGLY:
+        ctx.versions = [None if each is None or each.is_inference() else each._version for each in tensors]
+
+
+class SavedTensors:
+    """One backward pass's access to what `save_for_backward` saved.
+
+    A write to a tensor that is not asked for is no error, except under compiled autograd.
+    """
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx = ctx
+        self._all: Sequence[Any] | None = None  # a checkpoint lets each be unpacked only once
+
+    def __getitem__(self, part: slice) -> tuple[Any, ...]:
+        ctx = self._ctx
+        if isinstance(ctx, BackwardCFunction):
+            raw = ctx._raw_saved_tensors[part]
+            if _UNPACKS_SINGLY:
+                return tuple([each.unpack() for each in raw])
+            if all(each.unpack_hook is None for each in raw):
+                held = tuple([each.data for each in raw])
+                if [each if each is None else each._version for each in held] == ctx.versions[part]:  # type: ignore[attr-defined]
+                    return held
+        if self._all is None:
+            self._all = ctx.saved_tensors  # raises torch's own error for one that was written to
+        return tuple(self._all[part])
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -311,6 +338,18 @@ def _release_threads_at_forks() -> None:
 
 if hasattr(os, "register_at_fork"):
     _release_threads_at_forks()
+
+
+def autograd_has_threads() -> bool:
+    """On Linux, whether the engine has started its threads for devices, after which it refuses to run in a fork.
+
+    The first backward pass starts them, even on the CPU, if there is a card or a GPU build has made fake tensors.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            if name.read_bytes().startswith(b"pt_autograd_"):
+                return True
+    return False
 
 
 def register_fake(library: torch.library.Library, name: str, fn: Callable[..., Any]) -> None:

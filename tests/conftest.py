@@ -7,12 +7,17 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 import kernel_core as kc
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Autograd counts the devices at its first pass. On a GPU build it would count fake ones, had a test made fake tensors
+# by then, and start threads for them; `check` could then no longer fork, which the tests of crashing kernels need.
+torch.ones((), requires_grad=True).backward()
 
 
 def pytest_collection_finish():

@@ -56,7 +56,7 @@ class _Kernel(torch.autograd.Function):
         # The inputs are for the reference, should it be needed. Outputs that are views could not be written to.
         ctx.unsavable = [each if each.is_inference() else None for each in inputs]
         savable = [None if each.is_inference() else each for each in inputs]
-        ctx.save_for_backward(*[each if each is None else each.detach() for each in saved], *savable)
+        _torch.save_for_backward(ctx, [each if each is None else each.detach() for each in saved] + savable)
         return tuple([each.detach() for each in results])
 
     @staticmethod
@@ -65,11 +65,11 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def _backward(ctx: Any, grads: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-        how, needed = ctx.how, ctx.needs_input_grad[2:]
+        how, needed, held = ctx.how, ctx.needs_input_grad[2:], _torch.SavedTensors(ctx)
         with _torch.without_autocast():
             if not torch.is_grad_enabled() and not _torch.interception() and all(map(_is_plain_memory, grads)):
                 try:
-                    return None, None, *_by_the_kernel(ctx, grads, needed)
+                    return None, None, *_by_the_kernel(ctx, held, grads, needed)
                 except KernelUnavailable as error:
                     reason = f"the backward of {how.registered.kernel.id}: {error or 'raised KernelUnavailable'}"
                     if how.strict:
@@ -78,7 +78,7 @@ class _Kernel(torch.autograd.Function):
                 except Exception as error:
                     error.add_note(f"raised by the backward of kernel {how.registered.kernel.id} for {how.op.name}")
                     raise
-            return None, None, *_by_the_reference(ctx, grads, needed)
+            return None, None, *_by_the_reference(ctx, held, grads, needed)
 
 
 def _is_plain_memory(gradient: Tensor) -> bool:
@@ -100,14 +100,16 @@ def _results_and_saved(how: Differentiated, returned: Any) -> tuple[list[Tensor]
     return results, saved
 
 
-def _by_the_kernel(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool]) -> Iterable[Tensor | None]:
+def _by_the_kernel(
+    ctx: Any, held: _torch.SavedTensors, grads: tuple[Tensor, ...], needed: Sequence[bool]
+) -> Iterable[Tensor | None]:
     how: Differentiated = ctx.how
     kernel, needs = (
         how.registered.kernel,
         frozenset(name for (name, _), wanted in zip(ctx.inputs, needed, strict=True) if wanted),
     )
     assert kernel.gradient is not None
-    saved = _torch.saved_tensors(ctx, slice(ctx.count))
+    saved = held[: ctx.count]
     with _torch.profiled(f"kc::{how.op.name} {kernel.id} backward") if _torch.is_profiling() else nullcontext():
         found = kernel.gradient.backward(grads, saved, needs, **ctx.options)
     if not isinstance(found, Mapping):
@@ -126,11 +128,13 @@ def _by_the_kernel(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool]) 
     return gradients
 
 
-def _by_the_reference(ctx: Any, grads: tuple[Tensor, ...], needed: Sequence[bool]) -> Iterable[Tensor | None]:
+def _by_the_reference(
+    ctx: Any, held: _torch.SavedTensors, grads: tuple[Tensor, ...], needed: Sequence[bool]
+) -> Iterable[Tensor | None]:
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep the gradients apart where two inputs are one tensor, or one was computed from another.
-        kept = zip(_torch.saved_tensors(ctx, slice(ctx.count, None)), ctx.unsavable, strict=True)
+        kept = zip(held[ctx.count :], ctx.unsavable, strict=True)
         inputs = [each.view_as(each) if other is None else other for each, other in kept]
         views = iter(inputs)
         arguments = map_items(ctx.arguments, lambda _, value: next(views) if value is _TENSOR else value)

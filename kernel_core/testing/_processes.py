@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import torch
 
+from .. import _torch
 from ._worker import Job, serve
 
 # Not multiprocessing's spawn, which runs the caller's main script again.
@@ -32,8 +33,9 @@ _OUTPUT_LINES = 12
 
 
 def may_fork() -> bool:
-    """A GPU's driver does not survive a fork, nor do macOS's system libraries."""
-    return sys.platform == "linux" and not (torch.cuda.is_initialized() or torch.xpu.is_initialized())
+    """A GPU's driver does not survive a fork, nor do autograd's threads or macOS's system libraries."""
+    driver = torch.cuda.is_initialized() or torch.xpu.is_initialized()
+    return sys.platform == "linux" and not driver and not _torch.autograd_has_threads()
 
 
 class Worker:

@@ -310,3 +310,22 @@ def test_another_thread_sees_nothing_of_a_check_in_this_process(add_backend):
     assert seen == {("cpu_ref", tuple(warnings.filters))}
     assert len(set(drawn)) == len(drawn)
     assert torch.equal(made[0], made[1])
+
+
+def test_gradients_are_checked_after_autograd_has_started_its_threads(run_python):
+    """A GPU build of torch starts them here, with or without a card, and then refuses autograd in a fork."""
+    code = """
+    import types, torch, kernel_core as kc
+    from kernel_core.testing import assert_conforms
+
+    with torch._subclasses.FakeTensorMode():
+        pass
+    torch.ones((), requires_grad=True).backward()
+    norm = lambda x: (x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt()).contiguous()
+    kernel = kc.Kernel("rms_norm", norm, dtypes=[torch.float32], differentiable=True)
+    backend = kc.hookimpl(lambda: kc.Backend("acme", "cpu"))
+    kernels = kc.hookimpl(lambda op: [kernel] * (op.name == "rms_norm"))
+    kc.register(types.SimpleNamespace(provides_backend=backend, kernel_for_op=kernels))
+    print(assert_conforms("acme", dtypes=torch.float32, quick=True).results[0].gradients)
+    """
+    assert int(run_python(code)) > 0
