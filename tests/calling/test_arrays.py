@@ -8,6 +8,7 @@ import kernel_core as kc
 from kernel_core.testing import assert_matches, samples
 
 pytestmark = pytest.mark.filterwarnings("error")
+HAS_STRINGS = hasattr(np.dtypes, "StringDType")
 BASE = np.random.default_rng(0).standard_normal((6, 16)).astype(np.float32)
 
 
@@ -131,7 +132,11 @@ def test_numpy_scalars_serve_as_numbers_and_as_tensors():
         (np.ones(16, object), "an array of object"),
         (np.ones(16, "U1"), "an array of <U1"),
         (np.ones(16, "M8[s]"), "an array of datetime64"),
-        (np.ones(16, np.dtypes.StringDType()), "an array of StringDType"),
+        pytest.param(
+            np.ones(16, np.dtypes.StringDType()) if HAS_STRINGS else None,
+            "an array of StringDType",
+            marks=pytest.mark.skipif(not HAS_STRINGS, reason="StringDType came with NumPy 2"),
+        ),
         (np.ones(16, ml_dtypes.float8_e4m3fn), "an array of float8"),
         (np.ma.masked_less(BASE[0], 0), "a masked array"),
     ],

@@ -36,8 +36,14 @@ def load(monkeypatch):
     monkeypatch.setitem(sys.modules, "sample_kernels", module := ModuleType("sample_kernels"))
     module.rms_norm = rms_norm
     monkeypatch.setattr(rms_norm, "__module__", "sample_kernels")
+
+    def load(name):
+        if name.startswith("llama"):
+            pytest.importorskip("kernels", reason="the sample holds an object of Transformers that 5.17 lacks")
+        return torch.load(SAMPLES / f"{name}.pt", weights_only=False)
+
     with torch.no_grad():
-        yield lambda name: torch.load(SAMPLES / f"{name}.pt", weights_only=False)
+        yield load
 
 
 def last_logits(model):

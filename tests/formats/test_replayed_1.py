@@ -19,6 +19,7 @@ def test_the_sample_is_the_bytes_that_were_written():
 
 def test_it_gives_the_stock_logits_and_is_replayed():
     pytest.importorskip("transformers")
+    pytest.importorskip("kernels", reason="the sample holds an object of Transformers that 5.17 lacks")
     model = torch.load(SAMPLE / "model.pt", weights_only=False)
     expected = json.loads((SAMPLE / "expected.json").read_text())
     with torch.no_grad():

@@ -26,6 +26,7 @@ def test_a_quantized_model_whose_keys_transformers_would_convert(pickled):
     import kernel_core.hf_quantizer  # noqa: F401
 
     if pickled:
+        pytest.importorskip("kernels", reason="the sample holds an object of Transformers that 5.17 lacks")
         model = torch.load(HERE / "model-v2.pt", weights_only=False)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT)

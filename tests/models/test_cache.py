@@ -22,7 +22,7 @@ def buffers(cache):
 
 def decoding(model, ids, **options):
     """The cache of all the ids, of which the last came in a step of its own."""
-    return model(ids[:, -1:], cache=model(ids[:, :-1], **options).cache).cache
+    return model(ids[:, -1:], past_key_values=model(ids[:, :-1], **options).past_key_values).past_key_values
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -31,10 +31,10 @@ def decoding(model, ids, **options):
 def test_the_cache_grows_in_place(given, family, mode, build, ids):
     model = kc.kernelize(build(family))
     with mode():
-        cache = decoding(model, ids, cache=transformers.DynamicCache() if given else None)
+        cache = decoding(model, ids, past_key_values=transformers.DynamicCache() if given else None)
         before = [each.data_ptr() for each in buffers(cache)]
         for _ in range(5):
-            model(ids[:, :1], cache=cache)
+            model(ids[:, :1], past_key_values=cache)
     assert type(cache) is transformers.DynamicCache
     assert cache.get_seq_length() == 13
     assert [each.data_ptr() for each in buffers(cache)] == before
@@ -54,9 +54,9 @@ def test_what_a_caller_kept_of_an_earlier_step_shares_nothing_with_the_cache(hol
     def run(model):
         cache = decoding(model, ids)
         held = HOLDS[hold](cache.layers[0].keys)
-        model(ids[:, :1], cache=cache)
+        model(ids[:, :1], past_key_values=cache)
         held.neg_()
-        logits = model(ids[:, :1], cache=cache).logits
+        logits = model(ids[:, :1], past_key_values=cache).logits
         cache.layers[0].keys.mul_(3)
         return logits, held
 
@@ -70,7 +70,7 @@ def test_a_saved_cache_holds_its_values_and_zeros(build, ids):
     del litter
     cache = decoding(model, ids)
     cache.crop(-4)
-    model(ids[:, :1], cache=cache)
+    model(ids[:, :1], past_key_values=cache)
     torch.save(cache, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for layer, storage in zip(loaded.layers, buffers(loaded)[::2], strict=True):
@@ -83,7 +83,7 @@ def test_a_prompts_cache_is_contiguous_and_saves_as_safetensors(family, build, b
     from safetensors.torch import load, save
 
     def run(model):
-        layer = model(batch["input_ids"]).cache.layers[1]
+        layer = model(batch["input_ids"]).past_key_values.layers[1]
         return load(save({"keys": layer.keys, "values": layer.values}))
 
     assert_close(run(kc.kernelize(build(family))), run(build(family)), **CLOSE)
@@ -93,22 +93,22 @@ def test_a_cache_that_another_process_may_see_is_left_as_it_is(build, ids):
     model = kc.kernelize(build())
     cache = decoding(model, ids)
     cache.layers[0].keys.share_memory_()
-    model(ids[:, :1], cache=cache)
+    model(ids[:, :1], past_key_values=cache)
     assert not cache.layers[0].keys.is_shared()
 
 
 def test_memory_is_bounded_and_given_back(build):
     long = torch.randint(3, 100, (1, 3000))
     model = kc.kernelize(build("mistral", sliding_window=64))
-    cache = model(long).cache
-    model(long[:, :1], cache=cache)
+    cache = model(long).past_key_values
+    model(long[:, :1], past_key_values=cache)
     assert all(each.nbytes() <= 2 * cache.layers[0].keys.nbytes + 1024 for each in buffers(cache))
 
     model = kc.kernelize(build())
     cache = decoding(model, long)
     assert all(each.nbytes() <= 1.3 * cache.layers[0].keys.nbytes for each in buffers(cache))
     cache.crop(-2900)
-    model(long[:, :1], cache=cache)
+    model(long[:, :1], past_key_values=cache)
     assert all(each.nbytes() <= 2 * cache.layers[0].keys.nbytes for each in buffers(cache))
 
 
@@ -117,8 +117,8 @@ def test_no_program_keeps_a_cache_an_input_or_a_weight_alive(quantize, build, id
     model = kc.kernelize(build(), quantize=quantize)
     gc.disable()
     try:
-        cache = model.generate(ids, max_new_tokens=12, min_new_tokens=12, return_dict_in_generate=True).cache
-        model(ids[:, :2], cache=cache)  # a call that is recorded
+        cache = model.generate(ids, max_new_tokens=12, min_new_tokens=12, return_dict_in_generate=True).past_key_values
+        model(ids[:, :2], past_key_values=cache)  # a call that is recorded
         references = [*map(weakref.ref, buffers(cache))]
         cache.reset()
         assert not any(each() for each in references)
@@ -165,12 +165,12 @@ def emptied(cache):
 def test_a_cache_that_is_edited_or_copied_continues_right_and_spoils_no_tensor_handed_out(edit, build, batch):
     def run(model):
         ids = batch["input_ids"]
-        cache = decoding(model, ids, cache=transformers.DynamicCache())
+        cache = decoding(model, ids, past_key_values=transformers.DynamicCache())
         held = cache.layers[1].values
         edited = edit(cache)
-        first = model(ids[:, 2:4], cache=edited).logits
-        second = model(ids[:, 5:], cache=cache).logits
-        return first, second, model(ids[:, :1], cache=edited).logits, held
+        first = model(ids[:, 2:4], past_key_values=edited).logits
+        second = model(ids[:, 5:], past_key_values=cache).logits
+        return first, second, model(ids[:, :1], past_key_values=edited).logits, held
 
     assert_close(run(kc.kernelize(build())), run(build()), **CLOSE)
 
@@ -180,7 +180,7 @@ def test_one_cache_passes_between_kinds_of_call_and_inference_mode(build, ids):
         with torch.inference_mode():
             cache = decoding(model, ids)
         modes = [{}, dict(output_hidden_states=True), {}, {}]
-        return [model(ids[:, :2], cache=cache, **mode).logits for mode in modes]
+        return [model(ids[:, :2], past_key_values=cache, **mode).logits for mode in modes]
 
     assert_close(run(kc.kernelize(build("qwen2"))), run(build("qwen2")), **CLOSE)
 
@@ -192,5 +192,7 @@ def test_a_kernel_that_fails_part_way_leaves_the_cache_as_it_was(build, ids):
     model = kc.kernelize(build())
     cache = decoding(model, ids)
     with kc.use(kernels=kc.Kernel("gated_activation", broken)), pytest.raises(ZeroDivisionError):
-        model(ids[:, :1], cache=cache)
-    assert_close(model(ids[:, :2], cache=cache).logits, model(torch.cat((ids, ids[:, :2]), 1)).logits[:, 8:], **CLOSE)
+        model(ids[:, :1], past_key_values=cache)
+    assert_close(
+        model(ids[:, :2], past_key_values=cache).logits, model(torch.cat((ids, ids[:, :2]), 1)).logits[:, 8:], **CLOSE
+    )

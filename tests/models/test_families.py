@@ -137,6 +137,6 @@ def test_a_static_caches_prefill_aligns_the_first_query_with_the_first_key(famil
     model = build(family)
     expected = model(ids).logits
     cache = StaticCache(model.config, max_cache_len=32)
-    out, calls = traced(kc.kernelize(model), ids, cache=cache)
+    out, calls = traced(kc.kernelize(model), ids, past_key_values=cache)
     assert calls["attention"] == 2
     assert_close(out.logits, expected, **CLOSE)

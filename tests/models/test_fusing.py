@@ -85,8 +85,8 @@ def fused(add_backend):
 def decoding_step(model, ids, traced):
     """The calls of its two layers and of its head, after a check of its logits."""
     stock = kc.restore(copy.deepcopy(model))
-    out, calls = traced(model, ids[:, :1], cache=model(ids).cache)
-    assert_close(out.logits, stock(ids[:, :1], cache=stock(ids).cache).logits, **CLOSE)
+    out, calls = traced(model, ids[:, :1], past_key_values=model(ids).past_key_values)
+    assert_close(out.logits, stock(ids[:, :1], past_key_values=stock(ids).past_key_values).logits, **CLOSE)
     return calls
 
 

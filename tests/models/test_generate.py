@@ -60,9 +60,9 @@ def test_each_option_gives_what_transformers_gives(name, build, batch):
     assert ours.keys() == theirs.keys()
     assert torch.equal(ours.sequences, theirs.sequences)
     assert_close((ours.scores, ours.logits), (theirs.scores, theirs.logits), **CLOSE)
-    if "cache" in theirs:
-        assert type(ours.cache) is type(theirs.cache)
-        assert ours.cache.get_seq_length() == theirs.cache.get_seq_length()
+    if theirs.past_key_values is not None:
+        assert type(ours.past_key_values) is type(theirs.past_key_values)
+        assert ours.past_key_values.get_seq_length() == theirs.past_key_values.get_seq_length()
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
@@ -71,7 +71,7 @@ def test_a_generation_outgrows_its_buffer(family, build, batch, blocks):
     theirs, ours = both(build(family), **batch, **options)
     assert_close(ours.logits, theirs.logits, **CLOSE)
     assert blocks.calls.count("attention_block") == 2 * 69  # the prompt has a mask
-    for mine, expected in zip(ours.cache.layers, theirs.cache.layers, strict=True):
+    for mine, expected in zip(ours.past_key_values.layers, theirs.past_key_values.layers, strict=True):
         assert_close((mine.keys[0], mine.values[0]), (expected.keys[0], expected.values[0]), **CLOSE)
 
 
@@ -105,7 +105,7 @@ def test_a_conversation_continues_from_a_returned_cache(build, ids):
     def two_turns(model):
         first = model.generate(ids, max_new_tokens=3, return_dict_in_generate=True)
         longer = torch.cat((first.sequences, ids), dim=1)
-        return model.generate(longer, cache=first.cache, max_new_tokens=4)
+        return model.generate(longer, past_key_values=first.past_key_values, max_new_tokens=4)
 
     model = build("mistral")
     expected = two_turns(model)

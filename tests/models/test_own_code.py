@@ -129,9 +129,9 @@ def test_bad_inputs_get_the_errors_that_they_got_before(build, ids):
         model()
     with pytest.raises(IndexError):
         model(ids + 100)
-    cache = model(ids).cache
+    cache = model(ids).past_key_values
     with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
-        model(ids.repeat(2, 1), cache=cache)
+        model(ids.repeat(2, 1), past_key_values=cache)
     assert cache.get_seq_length() == 8
 
 
@@ -419,12 +419,12 @@ def test_changes_between_calls_and_between_tokens_make_no_difference(build, ids,
             return scores.fill_(0).index_fill_(1, torch.tensor([7]), 1)  # so that a near tie cannot part the two
 
         with pytest.MonkeyPatch.context() as patch:
-            cache = model(ids).cache
-            seen = [model(ids[:, :1], cache=cache).logits]
+            cache = model(ids).past_key_values
+            seen = [model(ids[:, :1], past_key_values=cache).logits]
             for name, count in steps[::2]:
                 change(name)
-                seen.append(model(ids[:, :count], cache=cache).logits)
+                seen.append(model(ids[:, :count], past_key_values=cache).logits)
             pending, so_far = [name for name, _ in steps[1::2]], torch.full((1, cache.get_seq_length() + 1), 5)
-            return *seen, generated_logits(model, so_far, cache=cache, logits_processor=[between_tokens])
+            return *seen, generated_logits(model, so_far, past_key_values=cache, logits_processor=[between_tokens])
 
     assert_close(run(kc.kernelize(build(family))), run(build(family)), rtol=1e-3, atol=1e-3)

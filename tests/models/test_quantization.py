@@ -249,7 +249,7 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(build, tmp_path):
     model.save_pretrained(tmp_path)
     state = model.state_dict() | {"model.norm.weight": torch.ones(1)}  # which would broadcast
     safetensors.save_file(state, tmp_path / "model.safetensors", metadata={"format": "pt"})
-    with pytest.raises(RuntimeError, match="mismatch"):
+    with pytest.raises((RuntimeError, kc.ArgumentError), match="mismatch"):  # ours where Transformers does not compare
         type(model).from_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     settings = config["quantization_config"]

@@ -250,9 +250,9 @@ def test_one_recording_serves_all_sizes_and_all_like_layers(recordings):
     sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=5, num_attention_heads=4, vocab_size=50)
     model = kc.kernelize(transformers.LlamaModel(transformers.LlamaConfig(**sizes)).eval(), skip="norm")
     for length in (5, 32, 9, 70):
-        cache = model(torch.ones(1, length, dtype=torch.long)).cache
+        cache = model(torch.ones(1, length, dtype=torch.long)).past_key_values
         for _ in range(3):
-            model(torch.ones(1, 1, dtype=torch.long), cache=cache)
+            model(torch.ones(1, 1, dtype=torch.long), past_key_values=cache)
     assert len(recordings) == 2
 
 

@@ -268,6 +268,8 @@ def test_transformers_gets_the_gradients_that_it_has_without_checkpoints(reentra
     kc.kernelize(model, kernel_registry=kernels if steering == "kernel_registry" else ())
     kc.configure(kernels=kernels if steering == "configure" else None)
     tokens = torch.arange(8)[None]
+    # Without gradients it is fused, unless it has a kernel of its own: with the whole MLP where the layer is replayed.
+    activations = ("gated_activation", "norm_linear", "mlp_block") if steering == "none" else ("gated_activation",)
 
     def gradients():
         model.train().zero_grad()
@@ -275,9 +277,7 @@ def test_transformers_gets_the_gradients_that_it_has_without_checkpoints(reentra
             with kc.use(kernels=kernels) if steering == "scope" else contextlib.nullcontext():
                 loss = model(tokens, labels=tokens).loss
             loss.backward()
-        calls = sum(
-            each.calls for each in trace.records if each.op in ("gated_activation", "norm_linear")
-        )  # without gradients, fused
+        calls = sum(each.calls for each in trace.records if each.op in activations)
         return calls, [each.grad for each in model.parameters()]
 
     calls, expected = gradients()
