@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv. It takes Python 3.11+ and a C++17 compiler.
 PYTHON ?= python3
 VENV ?= .venv
+REQUIREMENTS ?= requirements-demo.txt
 BIN := $(VENV)/bin
 PACKAGES := . plugins/cpu_ref plugins/cpu_simd plugins/onednn plugins/triton_kernels plugins/cuda plugins/rocm plugins/liger
 SIMD_SOURCES := $(wildcard plugins/cpu_simd/*.cmake plugins/cpu_simd/CMakeLists.txt) $(shell find plugins/cpu_simd/csrc -type f)
@@ -8,14 +9,15 @@ SIMD_SOURCES := $(wildcard plugins/cpu_simd/*.cmake plugins/cpu_simd/CMakeLists.
 INSTALL := $(BIN)/python -m pip install -q --no-deps --no-build-isolation
 # Spinning OpenMP threads would starve the other workers.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+QUICK := not slow and not emulated and not release
 
-.PHONY: demo test lint test-slow test-emulated test-release dist bench bench-models clean
+.PHONY: demo test lint test-slow test-emulated test-release test-oldest test-newest test-core test-triton dist bench bench-models clean
 
 demo: $(VENV)/.packages
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(PYTEST) --dist worksteal -m "not slow and not emulated and not release"
+	$(PYTEST) --dist worksteal -m "$(QUICK)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,6 +37,23 @@ test-emulated: $(VENV)/.dev
 test-release: $(VENV)/.dev
 	$(PYTEST) --dist loadgroup -m release
 
+# Each in an environment of its own, and with its own folder for CMake, which remembers the tools that it found. The
+# core's extensions in the source tree are shared: they use nothing of torch or NumPy.
+ON = VENV=$(VENV)-$(1) REQUIREMENTS=requirements-$(1).txt SKBUILD_BUILD_DIR=build/$(1)
+
+test-oldest:
+	$(MAKE) $(call ON,oldest) test-core test-triton
+
+test-newest:
+	$(MAKE) $(call ON,newest) test-core
+
+test-core: $(VENV)/.packages
+	$(BIN)/python -m pip list --format freeze | grep -E '^(numpy|torch|transformers|triton)=='
+	$(PYTEST) --dist worksteal -m "$(QUICK)" tests
+
+test-triton: $(VENV)/.packages
+	$(PYTEST) --dist worksteal plugins/triton_kernels/tests/test_interpreted.py
+
 dist: $(VENV)/.dev
 	for package in $(PACKAGES); do $(BIN)/python -m build --outdir dist $$package || exit; done
 
@@ -52,11 +71,11 @@ bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.training
 
 clean:
-	rm -rf $(VENV) build dist plugins/*/build
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist plugins/*/build
 
-$(VENV)/.demo: requirements-demo.txt
+$(VENV)/.demo: $(REQUIREMENTS) requirements-base.txt requirements-test.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -r requirements-demo.txt
+	$(BIN)/python -m pip install -q -r $(REQUIREMENTS)
 	touch $@
 
 $(VENV)/.simd: $(VENV)/.demo plugins/cpu_simd/pyproject.toml $(SIMD_SOURCES)
@@ -67,7 +86,7 @@ $(VENV)/.packages: $(VENV)/.demo $(addsuffix /pyproject.toml,$(PACKAGES)) $(wild
 	$(INSTALL) $(addprefix -e ,$(filter-out plugins/cpu_simd,$(PACKAGES)))
 	touch $@
 
-$(VENV)/.dev: requirements-dev.txt | $(VENV)/.packages
+$(VENV)/.dev: requirements-dev.txt requirements-test.txt | $(VENV)/.packages
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
 
