@@ -120,7 +120,8 @@ def test_no_program_keeps_a_cache_an_input_or_a_weight_alive(quantize, build, id
         cache = model.generate(ids, max_new_tokens=12, min_new_tokens=12, return_dict_in_generate=True).past_key_values
         model(ids[:, :2], past_key_values=cache)  # a call that is recorded
         references = [*map(weakref.ref, buffers(cache))]
-        cache.reset()
+        for layer in cache.layers:  # as `reset` does, except in Transformers 5.17, where it zeroes them
+            layer.keys = layer.values = None
         assert not any(each() for each in references)
     finally:
         gc.enable()

@@ -47,7 +47,7 @@ CHANGES = {
     "an adapter": lambda m: setattr(layer(m).mlp, "up_proj", nn.Sequential(layer(m).mlp.up_proj, Doubled())),
     "a patched forward": patch_forward,
     "a new weight": lambda m: setattr(layer(m).mlp.up_proj, "weight", nn.Parameter(layer(m).mlp.up_proj.weight * 2)),
-    "a new bias": lambda m: setattr(layer(m).self_attn.v_proj, "bias", nn.Parameter(torch.ones(16))),
+    "a new bias": lambda m: setattr(layer(m).self_attn.v_proj, "bias", nn.Parameter(torch.ones(2 * m.config.head_dim))),
     "a new epsilon": lambda m: setattr(layer(m).input_layernorm, "variance_epsilon", 0.5),
     "a new scale": lambda m: setattr(layer(m).self_attn, "scaling", 2.0),
     "pruning": lambda m: prune.l1_unstructured(layer(m).mlp.up_proj, "weight", 0.5),
