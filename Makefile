@@ -39,7 +39,8 @@ test-release: $(VENV)/.dev
 
 # Each in an environment of its own, and with its own folder for CMake, which remembers the tools that it found. The
 # core's extensions in the source tree are shared: they use nothing of torch or NumPy.
-ON = VENV=$(VENV)-$(1) REQUIREMENTS=requirements-$(1).txt SKBUILD_BUILD_DIR=build/$(1)
+# Python compiles only the modules that the tests import, which takes less time than pip's compiling of all.
+ON = VENV=$(VENV)-$(1) REQUIREMENTS=requirements-$(1).txt SKBUILD_BUILD_DIR=build/$(1) PIP_COMPILE=0 PYTHONDONTWRITEBYTECODE=
 
 test-oldest:
 	$(MAKE) $(call ON,oldest) test-core test-triton
@@ -47,12 +48,14 @@ test-oldest:
 test-newest:
 	$(MAKE) $(call ON,newest) test-core
 
+# The parts of those two, on whatever $(VENV) has.
 test-core: $(VENV)/.packages
 	$(BIN)/python -m pip list --format freeze | grep -E '^(numpy|torch|transformers|triton)=='
 	$(PYTEST) --dist worksteal -m "$(QUICK)" tests
 
 test-triton: $(VENV)/.packages
-	$(PYTEST) --dist worksteal plugins/triton_kernels/tests/test_interpreted.py
+	PYTHONPATH="$(CURDIR)/plugins/triton_kernels" $(PYTEST) --dist worksteal \
+		"plugins/triton_kernels/tests/test_compiled.py::test_every_kernel_compiles_and_fits[sm_90]" tests/interpreted_quickly.py
 
 dist: $(VENV)/.dev
 	for package in $(PACKAGES); do $(BIN)/python -m build --outdir dist $$package || exit; done

@@ -41,7 +41,7 @@ NEEDED = {
     ),
     "torch._C._autograd": (
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
-        "_top_saved_tensors_default_hooks", "SavedTensor.data", "SavedTensor.unpack_hook",
+        "_top_saved_tensors_default_hooks", "SavedTensor", "SavedTensor.data", "SavedTensor.unpack_hook",
     ),
     "torch._C._dynamo.eval_frame": ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"),
     "torch._C._profiler": ("_RecordFunctionFast",),
