@@ -54,8 +54,8 @@ test-core: $(VENV)/.packages
 	$(PYTEST) --dist worksteal -m "$(QUICK)" tests
 
 test-triton: $(VENV)/.packages
-	PYTHONPATH="$(CURDIR)/plugins/triton_kernels" $(PYTEST) --dist worksteal \
-		"plugins/triton_kernels/tests/test_compiled.py::test_every_kernel_compiles_and_fits[sm_90]" tests/interpreted_quickly.py
+	PYTHONPATH="$(CURDIR)/plugins/triton_kernels" $(PYTEST) --dist worksteal plugins/triton_kernels/tests/quick_cases.py \
+		"plugins/triton_kernels/tests/test_compiled.py::test_every_kernel_compiles_and_fits[sm_90]"
 
 dist: $(VENV)/.dev
 	for package in $(PACKAGES); do $(BIN)/python -m build --outdir dist $$package || exit; done

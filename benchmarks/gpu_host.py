@@ -3,12 +3,12 @@
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 from .harness import describe_machine, machine, table
 
@@ -33,8 +33,8 @@ def _answer(worker: subprocess.Popen[str], question: str | None = None) -> str:
     return worker.stdout.readline() or sys.exit("a worker failed, with the error above")
 
 
-def measure(peer: Path | None, layers: int, rounds: int) -> dict[str, dict[str, float]]:
-    """Median microseconds, by case and checkout. The first round compiles, and does not count."""
+def measure(peer: Path | None, layers: int, rounds: int) -> dict[str, dict[str, list[float]]]:
+    """Each turn's microseconds, by case and checkout. The first round compiles, and does not count."""
     turns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         workers = {"ours": stack.enter_context(_worker(_HERE, layers))}
@@ -44,7 +44,7 @@ def measure(peer: Path | None, layers: int, rounds: int) -> dict[str, dict[str, 
             for case in cases["ours"]:
                 for name in (name for name in workers if case in cases[name]):
                     turns[case][name].append(float(_answer(workers[name], case)) * 1e6)
-    return {case: {name: statistics.median(each[1:]) for name, each in found.items()} for case, found in turns.items()}
+    return {case: {name: each[1:] for name, each in found.items()} for case, found in turns.items()}
 
 
 def main() -> None:
@@ -63,23 +63,22 @@ def main() -> None:
     if args.json:
         print(json.dumps({"machine": machine(), "microseconds": found}, indent=2))
         return
-    layers = []
+    layers, ops = [], []
     for family in [case.partition(",")[0] for case in found if case.endswith(", stock")]:
         stock, *forms = (found.pop(f"{family}, {form}")["ours"] for form in ("stock", *_FORMS))
-        layers.append([family, f"{stock:.0f}", *(f"{each:.0f} ({each / stock:.2f})" for each in forms)])
-    ops = [
-        [
-            case,
-            f"{each['ours']:.1f}",
-            *([f"{each['peer']:.1f}", f"{each['ours'] / each['peer']:.2f}"] if args.peer else []),
-        ]
-        for case, each in found.items()
-    ]
-    tables = (
-        table(["op", "µs", *["the peer's", "ratio"] * bool(args.peer)], ops),
-        table(["layer", "stock", *_FORMS], layers),
-    )
-    print(describe_machine(), *tables, sep="\n\n")
+        layers.append(
+            [family, f"{median(stock):.0f}", *(f"{median(each):.0f} ({_ratio(each, stock)})" for each in forms)]
+        )
+    for case, times in found.items():
+        beside = [f"{median(times['peer']):.1f}", _ratio(times["ours"], times["peer"])] if args.peer else []
+        ops.append([case, f"{median(times['ours']):.1f}", *beside])
+    print(describe_machine(), table(["op", "µs", *["the peer's", "ratio"] * bool(args.peer)], ops), sep="\n\n")
+    print(f"\n{table(['layer', 'stock', *_FORMS], layers)}")
+
+
+def _ratio(ours: list[float], theirs: list[float]) -> str:
+    """Of turns that follow each other, since the machine's speed drifts."""
+    return f"{median(one / other for one, other in zip(ours, theirs, strict=True)):.2f}"
 
 
 if __name__ == "__main__":

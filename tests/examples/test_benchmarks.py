@@ -150,3 +150,9 @@ def test_every_way_of_training_gives_the_stock_gradients_and_is_timed(bench):
     seconds = bench("training").measure(layers=1, tokens=8, rounds=1, backend="aot_eager")
     assert len(seconds) == 5
     assert min(seconds.values()) > 0
+
+
+def test_the_hosts_time_is_measured_beside_another_checkout(root):
+    found = run(root, "benchmarks.gpu_host", "--peer", root, "--layers", "1", "--rounds", "1")["microseconds"]
+    assert found["rms_norm"].keys() == {"ours", "peer"}
+    assert {f"{family}, int4" for family in ("llama", "gemma", "gpt2")} <= found.keys()
