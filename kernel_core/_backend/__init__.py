@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._torch import ORDINARY_TYPES, inductor
+from .._torch import ORDINARY_TYPES, forward_ad_active, inductor
 from .reading import Symbols
 from .stretches import matched_stretches
 from .writing import rewrite
@@ -17,7 +17,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    if all(type(each) in ORDINARY_TYPES for each in tensors):  # a subclass has its own ways to compute
+    # A subclass has its own ways to compute, and an opaque op would lose a tangent.
+    has_tangents = forward_ad_active() or any("dual_level" in str(each.target) for each in module.graph.nodes)
+    if not has_tangents and all(type(each) in ORDINARY_TYPES for each in tensors):
         symbols = Symbols(module.graph)
         rewrite(module, matched_stretches(module.graph, symbols), symbols)
     compiler = inductor({each.device.type for each in tensors} or {"cpu"}, mode, options)

@@ -13,6 +13,7 @@ from .._programs.proxies import handle_of
 from .._programs.sizes import Symbol, hint, is_unknown
 from .._programs.tables import repeats
 from .._programs.tensors import Shape
+from .._programs.views import alias
 from .._selection.choice import select
 from .._torch import is_plain_fake
 
@@ -74,11 +75,24 @@ class Reader:
             self._values[call] = self._result(call)
         except (Refusal, Exception):
             return False
+        if self.graph.sizes.pins:  # the call took a dynamic size for a constant
+            return False
         self.count += 1
         return True
 
     def finished(self, results: Sequence[fx.Node]) -> Graph:
-        self.graph.outputs = (mapped([self._values[each] for each in results], self._escaped), [])
+        """To the recorder, a view that changes nothing is its source. Autograd and the caller can tell them apart."""
+        values, shown = mapped([self._values[each] for each in results], self._escaped), dict[Node, Any]()
+
+        def apart(value: Any, example: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(apart, value, example))
+            if type(value) is not Node:
+                return value
+            first = shown.setdefault(value, value.value if value.kind == "input" else example)
+            return value if first is example else alias(self.graph, value)
+
+        self.graph.outputs = (apart(values, list(map(example_of, results))), [])
         return self.graph
 
     def _escaped(self, value: Any) -> Any:

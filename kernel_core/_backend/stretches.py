@@ -1,5 +1,6 @@
 """Dynamo's graph in stretches that the recorder can follow, each matched as a layer is. What lies between stays."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -46,11 +47,21 @@ def _matched(whole: fx.Graph, symbols: Symbols) -> list[Stretch]:
                 graph = reader.finished(results)
             except Refusal:
                 continue
+            graph.is_written_later = any(_writes(each) for each in whole.nodes if each > calls[-1])
             lower(matcher := Matcher(graph))
             fuse(matcher)
         if any(each.kind == "op" for each in graph.nodes):
             found.append(Stretch(calls, results, graph))
     return found
+
+
+def _writes(call: fx.Node) -> bool:
+    name = getattr(call.target, "__name__", str(call.target))
+    is_in_place = re.fullmatch(r"setitem|i(add|sub|mul|truediv)|.*[^_]_(\.\w+)?", name) or call.kwargs.keys() & {
+        "out",
+        "inplace",
+    }
+    return call.op.startswith("call") and bool(is_in_place)
 
 
 def _read(calls: Sequence[fx.Node], symbols: Symbols) -> Reader:

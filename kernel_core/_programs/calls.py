@@ -12,6 +12,7 @@ import torch
 
 from .._torch import FUNCTIONS, METHODS, any_autocast
 from .graph import Graph, Node, Refusal, leaves, mapped, nodes_in, roots
+from .order import is_row_major
 from .sizes import Size, as_size, exceeds_one, hint, identical, is_unknown
 from .views import VIEWS, dimension, indexed, is_basic
 
@@ -29,6 +30,7 @@ _ELEMENTWISE = frozenset(
     leaky_relu log log1p logical_and logical_not logical_or lt masked_fill maximum minimum mish mul ne neg or pow
     reciprocal relu rsqrt rsub sigmoid sign silu sin softplus sqrt square sub tanh tril triu where""".split()  # noqa: SIM905
 )
+_CONTIGUOUS = ("masked_fill", "tril", "triu")  # of those, whatever the order of their input
 _READS_VALUES = frozenset({
     "allclose", "argwhere", "bincount", "equal", "is_nonzero", "item", "masked_select", "nonzero", "numpy", "tolist",
     "_unique2", "unique_consecutive", "__bool__", "__complex__", "__float__", "__index__", "__int__",
@@ -125,7 +127,7 @@ def call(graph: Graph, fn: Any, args: Args, kwargs: Kwargs, name: str | None = N
     if first and name == "detach":
         return _detached(graph, fn, first)
     operands, normal = nodes_in((args, kwargs)), normalised(name, fn, args, kwargs)
-    if operands and name in _ELEMENTWISE and (name != "where" or len(args) == 3):
+    if operands and name in _ELEMENTWISE and (name != "where" or len(args) == 3) and "memory_format" not in kwargs:
         fn, args, kwargs = normal or (fn, args, kwargs)
         shape = broadcast(*(each.shape for each in operands))
         return graph.add("pure", name, fn, args, kwargs, shape, _dtype(fn, args, kwargs))
@@ -211,7 +213,7 @@ def _device(given: Any) -> torch.device:
 
 def _detached(graph: Graph, fn: Any, source: Node) -> Node:
     source.is_shared = True
-    if not source.requires_grad and next(roots(source)).kind != "input":
+    if not source.requires_grad and all(each.kind != "input" for each in roots(source)):
         return source
     node = graph.add("kept", "detach", fn, (source,), {}, source.shape, source.dtype)
     node.requires_grad, node.is_shared = False, True
@@ -226,7 +228,9 @@ def _written(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     target, plain = args[0], name[:-1]
     if plain == "setitem" and target.name == "room" and is_basic(args[1]) and type(args[2]) is Node:
         return Rebound([filled(graph, target, indexed(graph, target, args[1]), args[2])])
-    if plain in _ELEMENTWISE and hasattr(FUNCTIONS, plain) and target.kind in ("pure", "op") and not target.is_shared:
+    is_own = target.kind in ("pure", "op") and not target.is_shared
+    keeps_order = plain not in _CONTIGUOUS or is_row_major(graph, target)
+    if plain in _ELEMENTWISE and hasattr(FUNCTIONS, plain) and is_own and keeps_order:
         node = call(graph, getattr(FUNCTIONS, plain), args, kwargs)
         if node.dtype == target.dtype and node.shape == target.shape:
             return Rebound([node])

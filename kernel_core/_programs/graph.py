@@ -147,6 +147,7 @@ class Graph:
         self.epoch = 0
         self.effects: set[Node] = set()  # they write or draw, so the code cannot be run afresh once one has run
         self.has_drawn = False
+        self.is_written_later = False  # whether code after the program is known to write to tensors
         self.may_repeat = True  # whether the rewrite that is being tried may compute a norm a second time
         self.gradients = torch.is_grad_enabled()
         self.facts: dict[tuple[Callable[..., Any], Node | None, tuple[Any, ...]], Any] = {}

@@ -87,4 +87,5 @@ def order_shows(graph: Graph) -> set[Node]:
     """The nodes whose order the code or its caller might notice."""
     # `contiguous` hides an order, but not from a write, since it may not copy.
     touched = [each for node in graph.nodes if node in graph.effects for each in _touched(node)]
+    touched += nodes_in(graph.outputs) if graph.is_written_later else []
     return _sources(graph, nodes_in(graph.outputs), _is_settled) | _sources(graph, touched, lambda node: False)

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -216,3 +217,61 @@ def test_a_model_of_transformers_gives_its_own_logits(graphs, family, form):
         logits = compiled(tokens).logits
     assert_close(logits, model(tokens).logits, rtol=0, atol=0.02 if form == "int8" else 1e-4)
     assert form == "int8" or "attention" in {each.op for each in trace.records}
+
+
+def test_a_view_that_changes_nothing_is_still_another_tensor(graphs):
+    def function(x, weight):
+        with torch.no_grad():
+            y, same, diagonal = F.linear(x, weight), weight[:], weight.diagonal().detach()
+        return (2 * same).sum() + weight.sum() + y.sum(), x.view(-1, 8), diagonal
+
+    x, weight = torch.randn(3, 8), torch.randn(8, 8, requires_grad=True)
+    with torch.enable_grad():
+        loss, view, diagonal = ours(function)(x, weight)
+        assert_close(torch.autograd.grad(loss, weight)[0], torch.ones(8, 8))
+    assert "kernel_core.linear" in graphs[0].code
+    assert view is not x
+    assert not diagonal.requires_grad
+
+
+@pytest.mark.parametrize(
+    "rest", [lambda y: y / math.sqrt(y.shape[0]), lambda y: sum(y.chunk(2)), lambda y: y.new_zeros(y.shape[0] ** 2)]
+)
+def test_code_that_the_recorder_knows_only_for_one_size_stays_dynamic(graphs, rest):
+    def function(x, weight):
+        return rest(F.linear(x, weight))
+
+    compiled, weight = ours(function, dynamic=True), torch.nn.Parameter(torch.randn(3, 8))
+    for rows in (4, 6, 10):
+        assert "linear" in ran(compiled, function, torch.randn(rows, 8), weight)
+    assert len(graphs) == 1
+
+
+def test_a_tangent_is_not_lost(graphs):
+    def function(x, weight):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(F.linear(forward_ad.make_dual(x, 2 * x), weight)).tangent
+
+    assert not ran(ours(function), function, torch.randn(3, 8), torch.randn(4, 8))
+
+
+def filled_in_place(x):
+    turned = 2 * x[0, 0].t()
+    return turned.masked_fill_(turned > 0, 0), F.linear(x, x[0, 0])
+
+
+def copied_twice(x):
+    normed = norm(x[0].transpose(1, 2), 1)
+    first, second = normed.contiguous(), normed.contiguous()
+    first.fill_diagonal_(0)
+    return first, second
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: [norm(x.clone(memory_format=torch.channels_last), 1)], filled_in_place, copied_twice]
+)
+def test_the_order_of_memory_is_torchs_where_it_can_be_seen(graphs, function):
+    x = torch.randn(2, 8, 8, 8)
+    found, expected = ours(function)(x), function(x)
+    assert_close(found, expected, **CLOSE)
+    assert [each.stride() for each in found] == [each.stride() for each in expected]
