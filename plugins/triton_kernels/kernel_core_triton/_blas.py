@@ -1,4 +1,4 @@
-"""`linear` by the vendor's library, within the op's tolerance whatever torch's settings.
+"""`linear` by the vendor's library, within the op's tolerance under torch's default settings.
 
 By default torch lets cuBLAS split a 16-bit sum and add the parts in 16 bits. Whether it does depends on the shapes, and
 the setting that forbids it belongs to the whole process. So each shape is tried once, on an input that shows it.
@@ -97,15 +97,12 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Route:
         true = terms.sum(0)
         # One rounding, which may be to a subnormal number, after a few steps of float32 arithmetic.
         allowed = eps / 2 * true.abs() + eps * torch.finfo(x.dtype).tiny + 2.0**-20 * terms.abs().sum(0)
-
-        def is_exact(route: Route) -> bool:
-            rows = route(probe, weight, bias).view(-1, len(weight))
-            return bool(((torch.stack(rows.aminmax(dim=0)) - true).abs() <= allowed).all())
-
         # Weights of zero, say, would hide a rounding.
         shows = ((terms.to(x.dtype).sum(0, dtype=torch.float32).to(x.dtype) - true).abs() > allowed).sum() >= 4
-        if shows and is_exact(F.linear):
-            return F.linear
+        if shows:
+            rows = F.linear(probe, weight, bias).view(-1, len(weight))
+            if ((torch.stack(rows.aminmax(dim=0)) - true).abs() <= allowed).all():
+                return F.linear
         try:
             _rounded_once(probe, weight, bias)
         except RuntimeError as error:  # older cards have no such product

@@ -25,7 +25,8 @@ OPS = ("rms_norm", "add_rms_norm", "rope", "attention", "gated_activation", "lin
 def plant(monkeypatch):
     """Registers the backend. `faults` are, by op, functions of the right kernel and its arguments."""
     monkeypatch.setenv("KERNEL_CORE_GPU_CHECK", "1")
-    monkeypatch.setitem(sys.modules, "transformers", None)
+    for name in ("transformers", "transformers.modeling_utils"):  # an earlier test may have imported them
+        monkeypatch.setitem(sys.modules, name, None)
     plugins = []
 
     def register(ops=OPS, *, as_a_second_kernel=False, **faults):
