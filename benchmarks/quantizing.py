@@ -22,12 +22,13 @@ from .harness import describe_machine, machine, table
 
 MODELS = ("openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LENGTH = 512
+TOPICS = ("objects", "execmodel", "types", "exceptions")
 LOADS = ("float32", "float32, then kernelize to int4", "Config(bits=8)", "Config(bits=4)")
 
 
 def real_text(model: str, count: int) -> torch.Tensor:
     """Prose that every Python has: the language reference's help topics (Python Software Foundation)."""
-    text = "\n".join(" ".join(topics[name].split()) for name in ("objects", "execmodel", "types", "exceptions"))
+    text = "\n".join(" ".join(topics[name].split()) for name in TOPICS)
     return torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False)["input_ids"][:count])
 
 
