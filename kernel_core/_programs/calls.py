@@ -4,8 +4,7 @@ Rules give the shapes of the usual functions, so that sizes stay symbolic. Any o
 Dtypes always come from torch.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ import torch
 from .._torch import FUNCTIONS, METHODS, any_autocast
 from .graph import Graph, Node, Refusal, leaves, mapped, nodes_in, roots
 from .order import is_row_major
-from .sizes import Size, as_size, exceeds_one, hint, identical, is_unknown
+from .shapes import broadcast, shape_by_rule
+from .sizes import Size, as_size, hint
 from .views import VIEWS, dimension, indexed, is_basic
 
 Args = tuple[Any, ...]
@@ -143,26 +143,6 @@ def _drawn(graph: Graph, node: Node) -> Node:
         graph.effects.add(node)
         graph.has_drawn = True
     return node
-
-
-def broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
-    result: list[Any] = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for index, size in enumerate(shape, len(result) - len(shape)):
-            result[index] = _broadcast(result[index], size)
-    return tuple(result)
-
-
-def _broadcast(left: Any, right: Any) -> Any:
-    for one, other in ((left, right), (right, left)):
-        # Torch itself refuses the call if an unknown size turns out not to fit.
-        if identical(one, other) or identical(one, 1) or (is_unknown(one) and exceeds_one(other)):
-            return other
-    if left == right:
-        return right if type(left) is Size and type(right) is not Size else left
-    if left != 1 and right != 1:
-        raise RuntimeError("two shapes do not broadcast")
-    return right if left == 1 else left
 
 
 def _dtype(fn: Any, args: Args, kwargs: Kwargs) -> torch.dtype:
@@ -322,7 +302,7 @@ def _attended(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> N
     q, k, v, _, dropout, _ = args
     if not q.ndim == k.ndim == v.ndim == 4:
         return None
-    heads = q.shape[1] if kwargs["enable_gqa"] else _broadcast(q.shape[1], k.shape[1])
+    heads = q.shape[1] if kwargs["enable_gqa"] else broadcast(q.shape[1:2], k.shape[1:2])[0]
     shape = (*broadcast(q.shape[:1], k.shape[:1]), heads, q.shape[2], v.shape[3])
     node = graph.add("kept" if dropout else "pure", name, fn, args, kwargs, shape, _dtype(fn, (q, k, v), {}))
     return _drawn(graph, node) if dropout else node
@@ -355,7 +335,12 @@ def _on_meta(value: Any) -> Any:
 
 def _unknown(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Any:
     operands, device = nodes_in((args, kwargs)), kwargs.get("device")
-    if name in _WRITERS or name.endswith("_") or name in ("as_strided", "cpu", "cuda", "xpu", "pin_memory"):
+    keeps_statistics = name == "batch_norm" and args[5:6] == (False,)  # its `training`
+    if (
+        (name in _WRITERS and not keeps_statistics)
+        or name.endswith("_")
+        or name in ("as_strided", "cpu", "cuda", "xpu", "pin_memory")
+    ):
         raise Refusal(f"calls {name}")
     if any_autocast() and operands:
         raise Refusal(f"calls {name} under autocast")
@@ -377,8 +362,12 @@ def _unknown(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     sizes = [size for each in leaves((args, kwargs)) for size in (each.shape if type(each) is Node else [each])]
     if type(result) in (tuple, list):  # how many there are may depend on the sizes
         sizes = [int(each) for each in sizes if type(each) is Size]
-    shape_of = partial(_shape_of, graph, name, args, sizes)
     single = isinstance(result, torch.Tensor)
+
+    def shape_of(made: torch.Tensor) -> Any:
+        shape = shape_by_rule(name, args, kwargs, made.shape) if single else None
+        return [graph.sizes.decided_by(each, sizes) for each in made.shape] if shape is None else shape
+
     kind: Any = "pure" if name in _MAKERS else "kept"
     shape, dtype = (shape_of(result), result.dtype) if single else ((), None)
     node = _drawn(graph, graph.add(kind, name, fn, args, kwargs, shape, dtype, device))
@@ -388,14 +377,3 @@ def _unknown(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     for item, each in zip(items, results, strict=True):
         item.requires_grad = each.requires_grad
     return node if single else type(result)(items)
-
-
-def _shape_of(graph: Graph, name: str, args: Args, sizes: list[Any], result: torch.Tensor) -> tuple[Any, ...]:
-    if name.endswith("_like"):
-        return tuple(args[0].shape)
-    given = args[1:] if name.startswith("new_") else args
-    if name.removeprefix("new_") in ("zeros", "ones", "empty", "full") and given:
-        return tuple(given[0] if type(given[0]) in (tuple, list) else given)
-    if name == "arange" and len(args) == 1 and type(args[0]) is Size:
-        return args
-    return tuple(graph.sizes.decided_by(each, sizes) for each in result.shape)

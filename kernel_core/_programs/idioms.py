@@ -241,6 +241,13 @@ def _biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor, scale: 
     return _weighted(q @ k.transpose(2, 3) * scale + bias, mask, v, widened)
 
 
+@means(_with_bias)
+def _divided_and_biased(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor, divisor: float, widened: bool
+) -> Tensor:
+    return _weighted(q @ k.transpose(2, 3) / divisor + bias, mask, v, widened)
+
+
 @means(_eager)
 def _scaled(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, widened: bool) -> Tensor:
     return _weighted(q @ k.transpose(2, 3) * scale, mask, v, widened)

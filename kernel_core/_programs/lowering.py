@@ -131,7 +131,8 @@ def _only_wraps_torch(graph: Graph, call: Node) -> bool:
 
 def _unscaled(graph: Graph, q: Node) -> tuple[Node, float] | None:
     """Queries without the factor that they got before they were split into heads, and that factor."""
-    if q.kind == "view" and q.name in ("view", "reshape", "permute") and (inner := _unscaled(graph, q.args[0])):
+    keeps_elements = q.kind == "view" and q.name in ("view", "reshape", "contiguous", "permute")
+    if keeps_elements and (inner := _unscaled(graph, q.args[0])):
         source, factor = inner
         return permute(graph, source, q.args[1]) if q.name == "permute" else reshape(graph, source, q.shape), factor
     if q.kind == "pure" and q.name == "mul" and not graph.written and type(factor := q.args[-1]) is float:
