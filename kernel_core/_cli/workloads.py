@@ -9,6 +9,7 @@ import torch
 from .._errors import ArgumentError, BackendError
 from .._frozen import freeze
 from .._ops.arguments import Arguments, items, map_items, tensors
+from .._ops.builtin.experts import expert_count
 from .._ops.op import Op
 from .._ops.samples import Inputs
 from .._quantized import QuantizedWeight, quantize
@@ -33,6 +34,11 @@ MODEL_CALLS = {
     "quantized_linear": {
         "Llama-3-8B decode": "1x4096 weight=4096x4096:int4",
         "SmolLM2-135M prefill": "512x576 weight=1536x576:int8",
+    },
+    "experts": {
+        "OLMoE-1B-7B decode, of 8 experts": "1x2048 16384x2048:int8 16384x1024:int8 1x8:int64 1x8 quantize_input=true",
+        "Granite-3-1B prefill, of 8 experts": "128x1024 8192x1024:int8 8192x512:int8 128x2:int64 128x2 "
+        "quantize_input=true",
     },
     "attention_block": {
         "SmolLM2-135M decode": "1x1x576 576 576x576:int8 192x576:int8 192x576:int8 576x576:int8 1x1x32 1x1x32 "
@@ -113,6 +119,8 @@ def _values(t: Inputs, op: Op, specs: Arguments, name: str, count: int, spec: Te
     if op.name == "cross_entropy" and name == "target":
         classes = min(specs["logits"].shape[1], torch.iinfo(dtype).max)
         return t.integers(0, max(classes, 1), count, dtype=dtype)
+    if op.name == "experts" and name == "indices":  # in turn, since a row's experts differ
+        return (torch.arange(count) % max(min(expert_count(specs), torch.iinfo(dtype).max), 1)).to(dtype)
     if dtype == torch.int8:
         return t.int8(count)
     if dtype in (torch.uint8, torch.int16, torch.int32, torch.int64):
@@ -123,7 +131,8 @@ def _values(t: Inputs, op: Op, specs: Arguments, name: str, count: int, spec: Te
         return t(count, scale=3).cos().to(dtype)
     if op.name == "quantized_matmul" and name.endswith("_scale"):
         return t(count, scale=0.002, mean=0.02, dtype=dtype)
-    scale = max(spec.shape[-1], 1) ** -0.5 if (op.name, name) == ("linear", "weight") else 1.0
+    is_matrix = (op.name, name) in (("linear", "weight"), ("experts", "gate_up"), ("experts", "down"))
+    scale = max(spec.shape[-1], 1) ** -0.5 if is_matrix else 1.0
     return t(count, scale=scale, dtype=dtype)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from .._errors import bad_argument
 
@@ -63,3 +64,9 @@ def dot_product_slack(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtyp
     steps = 2 + left.shape[-1] ** 0.5 / 4
     slack: torch.Tensor = steps * arithmetic_step(dtype) * (left.abs() @ right.abs())
     return slack
+
+
+def rounding_variance(x: torch.Tensor, group_size: int) -> torch.Tensor:
+    """Of each element, if its row is rounded to int8 in groups: it moves by up to half of its group's step."""
+    steps = pad(x, (0, -x.shape[-1] % group_size)).unflatten(-1, (-1, group_size)).abs().amax(-1) / 127
+    return steps.repeat_interleave(group_size, -1)[..., : x.shape[-1]].square() / 12

@@ -21,6 +21,7 @@ GOOD = {
     "cross_entropy": dict(logits=X, target=torch.arange(2)),
     "quantized_matmul": dict(a=X, b=I8),
     "quantized_linear": dict(x=X, weight=kc.quantize(X)),
+    "experts": dict(x=X, gate_up=ones(3, 4, 8), down=ones(3, 8, 2), indices=ones(2, 1).long(), weights=ones(2, 1)),
     "attention_block": dict(
         x=Q[:, 0],
         norm_weight=ones(8),
@@ -58,6 +59,14 @@ BAD = {
     ),
     "quantized_matmul": dict(a=[ones(8), X.byte()], b=[I8.float(), I8[:7]], a_scale=[ones(2), 0.5], b_zero=[ones(3)]),
     "quantized_linear": dict(weight=[X, kc.quantize(X.T)], bias=[ones(3)]),
+    "experts": dict(
+        x=[Q],
+        gate_up=[ones(12, 8), ones(2, 4, 8), ones(3, 5, 8), ones(3, 4, 7), kc.quantize(ones(8, 8))],
+        down=[ones(24, 2), ones(3, 7, 2), kc.quantize(ones(25, 2))],
+        indices=[ones(2, 1), ones(2).long(), ones(3, 1).long(), torch.tensor([[0], [3]]), torch.tensor([[-1], [0]])],
+        weights=[ones(2, 2), ones(2, 1).long()],
+        activation=["relu"],
+    ),
     "attention_block": dict(
         x=[X],
         norm_weight=[ones(7)],

@@ -23,6 +23,13 @@ def _small_call(op, dtype):
         "cross_entropy": dict(logits=t(8, 3).T, target=torch.tensor([1, -100, 7])),
         "quantized_matmul": dict(a=t(8, 3).T, b=int8, b_scale=t(1, 5)),
         "quantized_linear": dict(x=t(8, 3).T, weight=kc.quantize(t(5, 8), bits=4), bias=t(5)),
+        "experts": dict(
+            x=t(8, 3).T,
+            gate_up=t(3, 4, 8) / 3,
+            down=kc.quantize(t(24, 2)),
+            indices=torch.tensor([[0, 2], [2, 1], [2, 0]]),
+            weights=t(3, 2),
+        ),
         "attention_block": dict(
             x=t(1, 8, 3).mT,
             norm_weight=t(8),

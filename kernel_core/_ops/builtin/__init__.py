@@ -2,6 +2,7 @@
 
 from .activations import gated_activation, softmax
 from .attention import attention
+from .experts import experts
 from .linear import linear, quantized_linear
 from .loss import cross_entropy
 from .norms import add_rms_norm, layer_norm, rms_norm
@@ -9,6 +10,6 @@ from .quantized_matmul import quantized_matmul
 from .rope import rope
 
 __all__ = [
-    "add_rms_norm", "attention", "cross_entropy", "gated_activation", "layer_norm", "linear",
+    "add_rms_norm", "attention", "cross_entropy", "experts", "gated_activation", "layer_norm", "linear",
     "quantized_linear", "quantized_matmul", "rms_norm", "rope", "softmax",
 ]  # fmt: skip

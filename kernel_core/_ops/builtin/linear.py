@@ -4,7 +4,6 @@ from math import inf, nan
 from typing import Unpack
 
 import torch
-from torch.nn.functional import pad
 
 from ..._frozen import FrozenWeight
 from ..._quantized import QuantizedWeight
@@ -14,7 +13,7 @@ from ..declaration import declare
 from ..op import Output
 from ..parameters import A, Floats, FloatsOf, Options
 from ..samples import Inputs, Samples, having, quantized, sized
-from ..tolerance import dot_product_slack
+from ..tolerance import dot_product_slack, rounding_variance
 
 
 def _layer(t: Inputs, rows: int, inputs: int, outputs: int) -> Arguments:
@@ -75,11 +74,8 @@ def _slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
         # Matrix units take the dequantized weight in the input's dtype: one independent rounding for each term.
         slack = slack + torch.finfo(dtype).eps * (x.square() @ weight.square()).sqrt()
     if arguments["quantize_input"] and x.numel():
-        # Each input moves by up to half of its group's step. Allow six deviations of the sum of those uniform errors.
-        size = codes.group_size
-        steps = pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)).abs().amax(-1) / 127
-        steps = steps.repeat_interleave(size, -1)[..., : x.shape[-1]]
-        slack = slack + 6 * (steps.square() / 12 @ weight.square()).sqrt()
+        # Six deviations of the sum of the inputs' errors.
+        slack = slack + 6 * (rounding_variance(x, codes.group_size) @ weight.square()).sqrt()
     return slack
 
 

@@ -26,12 +26,17 @@ def ordinary(*tensors: Tensor) -> bool:
 
 
 def readable(*tensors: Tensor) -> bool:
-    """Whether code may branch on these tensors' values: nothing is recording it, and no device would have to wait."""
+    """Whether code may branch on these tensors' values, and no device would have to wait for that."""
+    return has_values(*tensors) and all(t.is_cpu for t in tensors)
+
+
+def has_values(*tensors: Tensor) -> bool:
+    """Whether these tensors hold values, and nothing is recording the code that would branch on them."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
         return False
-    plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in tensors)
+    plain = all(type(t) in (Tensor, torch.nn.Parameter) and not t.is_meta for t in tensors)
     return plain and not torch._ops._len_torch_dispatch_stack_pre_dispatch()
 
 
