@@ -40,6 +40,7 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "attention_block": dict(dtypes=_FLOATS, accepts=_block_suits),
     "cached_attention": dict(dtypes=_FLOATS),
     "cross_entropy": dict(dtypes=_FLOATS),
+    "experts": dict(dtypes=_FLOATS),
     "gated_activation": dict(dtypes=_FLOATS),
     "layer_norm": dict(dtypes=_FLOATS),
     "linear": dict(dtypes=_FLOATS),
