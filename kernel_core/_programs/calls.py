@@ -82,6 +82,7 @@ _SIGNATURES: dict[str, Callable[..., tuple[Args, Kwargs]]] = {
     "sum": _reduction,
     "var": _variance,
     "softmax": lambda input, dim, dtype=None: ((input, dim, dtype), {}),
+    "topk": lambda input, k, dim=-1, largest=True, sorted=True: ((input, k, dim, largest, sorted), {}),
     "cat": lambda tensors, dim=0, *, axis=None: ((list(tensors), dim if axis is None else axis), {}),
     "stack": lambda tensors, dim=0: ((list(tensors), dim), {}),
     "gelu": lambda input, *, approximate="none": ((input,), dict(approximate=approximate)),
@@ -276,6 +277,18 @@ def _softmax(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> No
     return graph.add("pure", name, fn, args, kwargs, source.shape, _dtype(fn, args, kwargs))
 
 
+def _largest(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A router's choice. The results are new tensors, so that scaling them in place is no effect."""
+    source, k, dim = args[:3]
+    if not source.ndim or type(k) not in (int, Size):
+        return None
+    dim = dimension(dim, source.ndim)
+    shape = (*source.shape[:dim], k, *source.shape[dim + 1 :])
+    both = graph.add("pure", name, fn, args, kwargs, (), None)
+    items = [graph.item(both, index, shape, dtype) for index, dtype in enumerate((source.dtype, torch.int64))]
+    return torch.return_types.topk(items)
+
+
 def _joined(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Node:
     dtype = _dtype(fn, ([Node("input", "", dtype=each.dtype, device=each.device, shape=(1,)) for each in args[0]],), {})
     # Torch lets an empty vector join anything.
@@ -334,6 +347,7 @@ _RULES: dict[str, Callable[..., Node | None]] = {
     **dict.fromkeys(("linear", "matmul", "addmm"), _product),
     **dict.fromkeys(("layer_norm", "rms_norm"), _norm),
     "softmax": _softmax,
+    "topk": _largest,
     "repeat_interleave": _repeated,
     "scaled_dot_product_attention": _attended,
 }

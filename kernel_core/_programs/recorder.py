@@ -52,6 +52,9 @@ _USUAL = (
     object, type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial, SimpleNamespace,
     ContextVar, property, defaultdict, deque, *CONTAINERS,
 )  # fmt: skip
+# Each is shown the functions that recorded code calls. For one that it knows, and that no recording could follow, it
+# gives what is to run among the proxies instead, and sees to the guards.
+SUMMARIES: list[Callable[["Recorder", Handle], Callable[..., Any] | None]] = []
 
 
 def _callers(trait: Callable[[CodeType], bool]) -> bool:
@@ -236,7 +239,8 @@ class Recorder(Wrapping):
             if (op := OPS.get(vars(value).get("op_name", ""))) and entry_point(op) is value:
                 return self.op_call(op, handle, args, kwargs)
             if "copy" not in handle.known:
-                handle.known["copy"] = copy_of(self, handle)
+                summaries = (each(self, handle) for each in SUMMARIES)
+                handle.known["copy"] = next(filter(None, summaries), None) or copy_of(self, handle)
             return handle.known["copy"](*args, **kwargs)
         if kind is MethodType:
             return self.field(handle, "__func__")(self.field(handle, "__self__"), *args, **kwargs)
