@@ -69,13 +69,13 @@ class PackedWeight(Tensor):
         matrix = self.store.matrix
         return matrix if self.whole and type(matrix) is QuantizedWeight else None
 
-    def operand(self) -> tuple[Matrix, torch.dtype, bool] | None:
-        """For a recorded program: what ops take in its place, its dtype, and whether it is that matrix's transpose."""
+    def operand(self) -> tuple[Matrix, torch.dtype, bool, int] | None:
+        """For a recorded program: what ops take in its place, its dtype, and how it differs from that in shape."""
         store = self.store
         matrix = store.matrix
         if type(matrix) is QuantizedWeight or store.frozen:
-            return (matrix, store.dtype, store.transposed) if self.whole else None
-        return (matrix, store.dtype, False) if self.whole and not self.requires_grad else None
+            return (matrix, store.dtype, store.transposed, store.stacked) if self.whole else None
+        return (matrix, store.dtype, False, 0) if self.whole and not self.requires_grad else None
 
     # Tracers find the tensors inside by these names, and take no attribute but tensors and constants.
     codes = property(lambda self: self.store.matrix.codes)
@@ -86,30 +86,32 @@ class PackedWeight(Tensor):
     copy_of_dense = property(lambda self: self.dense.clone())
     has_frozen_floats = property(lambda self: self.whole and self.store.frozen and not self.quantized)
     transposed = property(lambda self: self.store.transposed)
+    lies_as_codes = property(lambda self: not (self.store.transposed or self.store.stacked))
     bits = property(lambda self: getattr(self.quantized, "bits", None))
     group_size = property(lambda self: getattr(self.quantized, "group_size", None))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         store, matrix = self.store, self.store.matrix
         layout = None if isinstance(matrix, Tensor) else (matrix.shape, matrix.bits, matrix.group_size)
-        rest = layout, store.dtype, store.transposed, self.storage_offset(), self.dtype, store.frozen
+        rest = layout, store.dtype, store.transposed, self.storage_offset(), self.dtype, store.frozen, store.stacked
         # These would become an exported program's parameters, which anyone may write to.
         prefix = "copy_of_" if store.frozen and called_by("torch", "UnwrapTensorSubclass.") else ""
         return [prefix + name for name in store.tensors()], rest
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], rest: tuple[Any, ...], size: Any, stride: Any) -> Tensor:
-        layout, dtype, transposed, offset, shown, *frozen = rest  # older exported programs lack the last
+        layout, dtype, transposed, offset, shown, frozen, stacked = (*rest, 0, 0)[:7]  # older programs have fewer
         tensors = {name.removeprefix("copy_of_"): each for name, each in tensors.items()}
         matrix = QuantizedWeight(tensors["codes"], tensors["scales"], *layout) if layout else tensors["dense"]
-        return PackedWeight(Values(matrix, dtype, transposed, any(frozen)), _skeleton(size, stride, offset, shown))
+        store = Values(matrix, dtype, transposed, bool(frozen), stacked=stacked)
+        return PackedWeight(store, _skeleton(size, stride, offset, shown))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is nn.functional.linear and len(args) > 1 and type(args[0]) is not cls:
             codes, bias = codes_of(args[1]), args[2] if len(args) > 2 else kwargs.get("bias")
-            if codes is not None and not args[1].transposed and (bias is None or bias.ndim == 1):
+            if codes is not None and args[1].lies_as_codes and (bias is None or bias.ndim == 1):
                 return project(args[0], codes, bias, args[1].dtype)
             floats = frozen_floats_of(args[1], False)
             if floats is not None and _suits_linear(args[0], floats, bias):
@@ -276,7 +278,8 @@ class PackedWeight(Tensor):
             return self.floats(lent=caller("torch", "_save") is not None).__reduce_ex__(protocol)
         if not self.quantized:
             return self.ordinary().__reduce_ex__(protocol)
-        return unpickle_weight, (self.store.matrix, self.dtype, self.transposed, self._marks())
+        stacked = [self.store.stacked] if self.store.stacked else []
+        return unpickle_weight, (self.store.matrix, self.dtype, self.transposed, self._marks(), *stacked)
 
     def _is_frozen_parameter(self) -> bool:
         return self.whole and self.store.owner is not None and isinstance(self, nn.Parameter)
@@ -304,16 +307,18 @@ never_compile_alone(PackedWeight.__torch_function__, PackedWeight.__torch_dispat
 refuse_sharing(PackedWeight, _NO_MEMORY.format("frozen or quantized"))
 
 
-def packed_parameter(matrix: Matrix, dtype: torch.dtype, transposed: bool) -> nn.Parameter:
+def packed_parameter(matrix: Matrix, dtype: torch.dtype, transposed: bool, stacked: int = 0) -> nn.Parameter:
     with torch.inference_mode(False):
-        return nn.Parameter(PackedWeight(Values(matrix, dtype, transposed)), requires_grad=False)
+        return nn.Parameter(PackedWeight(Values(matrix, dtype, transposed, stacked=stacked)), requires_grad=False)
 
 
 @stored
-def unpickle_weight(matrix: QuantizedWeight, dtype: torch.dtype, transposed: bool, marks: dict[str, bool]) -> Tensor:
+def unpickle_weight(
+    matrix: QuantizedWeight, dtype: torch.dtype, transposed: bool, marks: dict[str, bool], stacked: int = 0
+) -> Tensor:
     """`marks` are the flags that torch and Transformers leave on a parameter."""
     with torch.inference_mode(False):
-        weight = PackedWeight(Values(matrix, dtype, transposed))
+        weight = PackedWeight(Values(matrix, dtype, transposed, stacked=stacked))
     vars(weight).update(marks)
     return weight
 
@@ -360,7 +365,7 @@ def codes_of(weight: object) -> QuantizedWeight | None:
         return weight.quantized
     if weight.bits is None:
         return None
-    rows, columns = weight.shape
+    rows, columns = weight.shape[0] * weight.shape[1] if weight.ndim == 3 else weight.shape[0], weight.shape[-1]
     shape = (columns, rows) if weight.transposed else (rows, columns)
     return QuantizedWeight(weight.codes, weight.scales, shape, weight.bits, weight.group_size)
 
@@ -399,7 +404,7 @@ def _skeleton(size: Any, stride: Any, offset: int, dtype: torch.dtype) -> Tensor
 
 
 def _embedding(weight: Tensor, ids: Tensor, *options: object) -> Tensor | None:
-    if isinstance(weight, PackedWeight) and (codes := weight.quantized) and not weight.transposed:
+    if isinstance(weight, PackedWeight) and (codes := weight.quantized) and weight.lies_as_codes:
         return look_up(codes, ids, weight.dtype)
     return None
 
@@ -409,7 +414,7 @@ def _one_row(weight: Any, ids: Any) -> Tensor | None:
     if torch.compiler.is_dynamo_compiling() or type(ids) is not Tensor or interception() or not ids.is_cpu:
         return None
     codes = codes_of(weight)
-    if codes is None or codes.bits != 8 or weight.transposed or ids.dtype is not torch.int64 or ids.numel() != 1:
+    if codes is None or codes.bits != 8 or ids.dtype is not torch.int64 or ids.numel() != 1 or not weight.lies_as_codes:
         return None
     index = int(ids)
     return row(codes, index, weight.store.dtype).view(*ids.shape, -1) if 0 <= index < codes.shape[0] else None

@@ -201,26 +201,33 @@ def _fitted(matrix: Matrix, weight: Tensor, layer: nn.Module, key: str, followed
         if codes and not followed:
             try:
                 with torch.inference_mode(False):
-                    matrix = quantize(
-                        matrix.T if _is_transposed(weight, layer) else matrix, codes.bits, codes.group_size
-                    )
+                    rows = matrix.T if _is_transposed(weight, layer) else matrix.flatten(0, -2)
+                    matrix = quantize(rows, codes.bits, codes.group_size)
             except ArgumentError as error:
                 raise ArgumentError(f"{key}: {error}") from None
     else:
         transposed = _is_transposed(weight, layer)
-        shape = tuple(weight.shape[:: -1 if transposed else 1])
+        stacked = len(weight) if weight.ndim == 3 else 0
+        shape = stacked_shape(weight) if stacked else tuple(weight.shape[:: -1 if transposed else 1])
         bits = codes.bits if codes else matrix.bits
         if (matrix.shape, matrix.bits) != (shape, bits):
             raise ArgumentError(f"{key}: got int{matrix.bits}{list(matrix.shape)}, expected int{bits}{list(shape)}")
         if not isinstance(weight, PackedWeight) or weight.requires_grad or not (weight.whole and weight.store.rounded):
-            matrix = Values(matrix, weight.dtype, transposed).floats()
+            matrix = Values(matrix, weight.dtype, transposed, stacked=stacked).floats()
     if isinstance(weight, PackedWeight):
         weight.store.require_room(matrix)
     return matrix.contiguous() if isinstance(matrix, Tensor) else matrix
 
 
+def stacked_shape(stack: Tensor) -> tuple[int, int]:
+    """That of the codes for a stack of experts."""
+    return stack.shape[0] * stack.shape[1], stack.shape[2]
+
+
 def _is_transposed(weight: Tensor, layer: nn.Module) -> bool:
     """Whether the layer holds its weight as (inputs, outputs), as GPT-2's do."""
+    if weight.ndim == 3:
+        return False
     for witness in (weight, vars(layer).get("forward")):
         if witness is not None and hasattr(witness, "transposed"):
             return bool(witness.transposed)

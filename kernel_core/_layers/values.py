@@ -21,6 +21,8 @@ class Values:
     `transposed` says that the layer holds its weight as (inputs, outputs). Codes and frozen floats are never so, and
     other floats always lie as the layer has them.
 
+    Codes may stand for several matrices of one shape, as the experts of a mixture do: `stacked` says how many.
+
     A `frozen` matrix is the private one of `owner`, so ops take it as frozen. Nothing writes to it: a write makes a new
     one, which kernels pack anew. Frozen values with no owner are a tracer's, or a part of others, and refuse writes.
     """
@@ -31,11 +33,14 @@ class Values:
     frozen: bool = False
     owner: FrozenWeight | None = None
     rounded: bool = False  # they are codes, or once were
+    stacked: int = 0
     # Of a weight that is being loaded from shards: the tensors that have come so far, by the suffix of their key.
     arriving: dict[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.rounded |= isinstance(self.matrix, QuantizedWeight)
+        if isinstance(self.matrix, Tensor):
+            self.stacked = len(self.matrix) if self.matrix.ndim == 3 else 0
 
     @property
     def is_open(self) -> bool:
@@ -49,6 +54,8 @@ class Values:
 
     @property
     def shape(self) -> torch.Size:
+        if self.stacked and not isinstance(self.matrix, Tensor):
+            return torch.Size((self.stacked, self.matrix.shape[0] // self.stacked, self.matrix.shape[1]))
         return torch.Size(self.matrix.shape[:: -1 if self.transposed and not self.is_open else 1])
 
     def floats(self, *, lent: bool = False) -> Tensor:
@@ -60,7 +67,7 @@ class Values:
             if isinstance(matrix, Tensor):
                 return (matrix.T if self.transposed else matrix).clone(memory_format=torch.contiguous_format)
             matrix = matrix.dequantize(self.dtype)
-            return matrix.T.contiguous() if self.transposed else matrix
+            return matrix.T.contiguous() if self.transposed else matrix.view(self.shape) if self.stacked else matrix
 
     def freeze(self, matrix: Matrix) -> None:
         """Take a private copy of codes, or of floats that lie as the layer has them."""
@@ -82,7 +89,7 @@ class Values:
 
     def holding(self, matrix: Matrix, dtype: torch.dtype) -> "Values":
         """New values that take the place of these, and are frozen if these are."""
-        new = Values(matrix, dtype, self.transposed, rounded=self.rounded)
+        new = Values(matrix, dtype, self.transposed, rounded=self.rounded, stacked=self.stacked)
         if self.frozen:
             new.freeze(matrix)
         return new
@@ -183,7 +190,7 @@ class Values:
                 scales = fn(matrix.scales.view(torch.int16)).view(torch.bfloat16)
             else:  # `Module.type` casts integers too
                 codes, scales = matrix.codes.to(codes.device), matrix.scales.to(codes.device)
-        return Values(replace(matrix, codes=codes, scales=scales), dtype, self.transposed)
+        return Values(replace(matrix, codes=codes, scales=scales), dtype, self.transposed, stacked=self.stacked)
 
 
 def _each(matrix: Matrix, fn: Callable[[Tensor], Tensor]) -> Matrix:

@@ -111,15 +111,15 @@ def input_node(graph: Graph, reads: Reads, value: Any, ref: Ref, *, symbolic: bo
 
 
 def _packed(graph: Graph, reads: Reads, node: Node) -> Node:
-    """A subclass may offer `operand()`: the (outputs, inputs) that ops take for it, its dtype, and whether it is that
-    matrix's transpose; or None."""
+    """A subclass may offer `operand()`: the (outputs, inputs) that ops take for it, its dtype, whether it is that
+    matrix's transpose, and how many stacked matrices share its outputs, or 0; or None."""
     offers = hasattr(type(node.value), "operand")
     operand = node.value.operand() if offers else None
     ref = reads.let(f"{node.name}.operand()", Tier.GIVEN) if offers else None
     if operand is None or ref is None:
         reads.require(f"{ref.text} is None" if ref else "True", Tier.GIVEN)
         raise Refusal(f"gets a {type(node.value).__name__}")
-    matrix, node.dtype, transposed = operand
+    matrix, node.dtype, transposed, stacked = operand
     own = reads.part(matrix, ref, "[0]")
     kind, dtype = reads.constant(type(matrix)).text, reads.constant(node.dtype).text
     reads.require(
@@ -127,4 +127,7 @@ def _packed(graph: Graph, reads: Reads, node: Node) -> Node:
     )
     inner = input_node(graph, reads, matrix, own, symbolic=False)
     node.shape, node.device, node.matrix = inner.shape[:: -1 if transposed else 1], inner.device, (inner, transposed)
+    if stacked:
+        reads.require(f"{ref.text}[3] == {stacked}", Tier.GIVEN)
+        node.shape = (stacked, inner.shape[0] // stacked, inner.shape[1])
     return node
