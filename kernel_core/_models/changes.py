@@ -15,6 +15,7 @@ from .._layers.replacement import RECORD, Record, Replacement, install, is_patch
 from .._selection.settings import Use
 from .._torch import module_tables, state_hook_tables
 from .._transformers.conventions import declare
+from .._transformers.experts import STACKS
 from . import quantizing
 from .freezing import targets
 from .replayed import share_recordings
@@ -39,7 +40,7 @@ def change(
     packed = quantizing.prepared(chosen, quantize) if quantize else []
     to_freeze, thawed = targets(model, seen.found, named) if freeze else ([], {})
     frozen = [(each.layers[0], each.transposed) for each in to_freeze]
-    frozen += [(each.layers[0], each.transposed) for each in chosen if is_frozen(each.layers[0].weight)]
+    frozen += [(each.places[0][0], each.transposed) for each in chosen if is_frozen(each.weight)]
 
     replacements = [each for each in seen.found.values() if each.module not in skipped]
     forwards = [each for each in replacements if each.module is model and each.attribute == "forward"]
@@ -112,7 +113,7 @@ def _install(model: nn.Module, replacements: list[Replacement], records: dict[nn
 
 
 def is_quantized(module: nn.Module) -> bool:
-    return codes_of(module_tables(module)[0].get("weight")) is not None
+    return any(codes_of(module_tables(module)[0].get(name)) for name in ("weight", *STACKS))
 
 
 def named_by(skip: Skip | Iterable[Skip], paths: dict[str, nn.Module]) -> list[str]:

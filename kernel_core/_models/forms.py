@@ -41,6 +41,8 @@ class Question(Generic[_F]):
     form: Callable[[Node, Node], _F | None]
     expected: str
     linears: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the (inputs, outputs) of such children
+    # Further arguments, which make the input a matrix and have as many rows: each one's dtype, if not the input's.
+    beside: Mapping[str, torch.dtype | None] = field(default_factory=dict)
 
 
 class _Rehearsal(Recorder):
@@ -93,14 +95,19 @@ def arguments_of(node: Node, op: str) -> dict[str, Any] | None:
     return node.kwargs if node.kind == "op" and node.name == op else None
 
 
-def _trial(module: nn.Module, recorder: _Rehearsal, rank: int, width: int, form: Callable[[Node, Node], Any]) -> Any:
+def _trial(module: nn.Module, recorder: _Rehearsal, rank: int, width: int, question: Question[Any]) -> Any:
     graph = recorder.graph
     leading = [graph.sizes.new(f"size{index}", Symbol(3 + 2 * index, 2)) for index in range(rank - 1)]
     x = Node("input", "x", shape=(*leading, width), dtype=recorder.dtype, device=_CPU, requires_grad=True)
+    shape = (*leading, graph.sizes.new("size_beside", Symbol(2, 1)))
+    others = [
+        Node("input", name, shape=shape, dtype=dtype or x.dtype, device=_CPU, requires_grad=dtype is None)
+        for name, dtype in question.beside.items()
+    ]
 
     def work() -> Any:
         own = recorder.wrap(module, Ref("module", Tier.HELD))
-        return recorder.fixed(type(module)).forward(own, recorder.tensor(x))
+        return recorder.fixed(type(module)).forward(own, *map(recorder.tensor, (x, *others)))
 
     if refusal := run_recorded(recorder, work):
         raise Mismatch(refusal)
@@ -108,20 +115,22 @@ def _trial(module: nn.Module, recorder: _Rehearsal, rank: int, width: int, form:
         raise Mismatch("its code depends on the size of its input")
     lower(Matcher(graph))
     out = graph.outputs[0]
-    return form(x, out) if type(out) is Node and not any(each.kind == "kept" for each in graph.nodes) else None
+    is_pure = not any(each.kind == "kept" for each in graph.nodes)
+    return question.form(x, out) if type(out) is Node and is_pure else None
 
 
 def form_of(module: nn.Module, question: Question[_F], training: bool | None = False, reads: Reads | None = None) -> _F:
     """Or `Mismatch`. All that the answer rests on goes to `reads`."""
     failures = []
+    trials = [(2, dtype) for _, dtype in _TRIALS] if question.beside else _CROSSED if training is None else _TRIALS
     for width in question.widths:
         forms: list[_F | None] = []
-        for rank, dtype in _CROSSED if training is None else _TRIALS:
+        for rank, dtype in trials:
             with plain_modes(gradients=True), unobserved():
                 recorder = _Rehearsal(module, dtype, training, question.linears)
                 recorder.reads = reads or recorder.reads
                 try:
-                    forms.append(_trial(module, recorder, rank, width, question.form))
+                    forms.append(_trial(module, recorder, rank, width, question))
                 except Mismatch as mismatch:
                     forms.append(None)
                     failures.append(str(mismatch))

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from .._layers.packed import PackedWeight
 from .._layers.replacement import Replacement, is_patched
 from .._torch import ORDINARY_TYPES
+from .._transformers.experts import STACKS
 from .linears import Linear
+from .mixtures import Experts
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Holders:
     layers: list[nn.Module]  # those that hold it as `weight`, and are not skipped
     linears: list[Linear]
     embeddings: list[nn.Module]
+    stacks: list[tuple[nn.Module, str]]  # the experts that hold it and are not skipped, and under which name
+
+    @property
+    def places(self) -> list[tuple[nn.Module, str]]:
+        return [*((each, "weight") for each in self.layers), *self.stacks]
 
     @property
     def transposed(self) -> bool:
@@ -28,9 +35,9 @@ class Holders:
     def obstacle(self, reasons: Mapping[nn.Module, str]) -> str | None:
         """Why the weight must stay as it is, given why some layers must."""
         orientations = {each.transposed for each in self.linears} | {False for _ in self.embeddings}
-        if len(self.linears) + len(self.embeddings) < len(self.keys) or len(orientations) > 1:
+        if len(self.linears) + len(self.embeddings) + len(self.stacks) < len(self.keys) or len(orientations) > 1:
             return f"{' and '.join(self.keys)} are tied, and not all of them can be"
-        return next((reasons[module] for module in self.layers if module in reasons), None)
+        return next((reasons[module] for module, _ in self.places if module in reasons), None)
 
 
 def holders_of_weights(
@@ -44,7 +51,12 @@ def holders_of_weights(
         keys = [f"{path}.{name}".lstrip(".") for path, name, _ in group]
         layers = [module for _, name, module in group if name == "weight" and module not in skipped]
         linears = [each for module in layers if isinstance(each := found.get(module), Linear)]
-        yield Holders(weight, group[0][0], keys, layers, linears, list(filter(_is_embedding, layers)))
+        stacks = [
+            (module, name)
+            for _, name, module in group
+            if name in STACKS and isinstance(found.get(module), Experts) and module not in skipped
+        ]
+        yield Holders(weight, group[0][0], keys, layers, linears, list(filter(_is_embedding, layers)), stacks)
 
 
 def _is_embedding(module: nn.Module) -> bool:

@@ -14,9 +14,10 @@ from transformers.quantizers.base import HfQuantizer
 from .._errors import ArgumentError
 from .._layers.packed import PackedWeight, packed_parameter
 from .._layers.replacement import RECORD, Record
-from .._layers.state_dicts import SUFFIXES, stored_matrix
+from .._layers.state_dicts import SUFFIXES, stacked_shape, stored_matrix
 from .._transformers.config import METHOD, Config
 from .._transformers.conventions import declare
+from .._transformers.experts import STACKS
 from .._transformers.recognition import is_pretrained
 from ..stored import stored
 from . import quantizing
@@ -85,17 +86,26 @@ class Quantizer(HfQuantizer):
             return weight_conversions
         if self.quantization_config.version > 1:
             weight_conversions = [each for each in weight_conversions if isinstance(each, PrefixChange)]
-        sources = [f"weight{suffix}$" for suffix in SUFFIXES.values()]
-        return [*weight_conversions, WeightConverter(sources, "weight", [_Step(self._assembled, self._errors)])]
+        step = _Step(self._assembled, self._errors)
+        names = ["weight", *(STACKS if self.quantization_config.version > 1 else ())]
+        ours = [WeightConverter([f"{name}{suffix}$" for suffix in SUFFIXES.values()], name, [step]) for name in names]
+        return [*weight_conversions, *ours]
 
     def _assembled(self, key: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        by_key = {key + name.removeprefix("weight").rstrip("$"): each for name, each in tensors.items()}
+        by_key = {key + "".join(re.findall("_codes|_scales", name)): each for name, each in tensors.items()}
         if by_key.keys() == {key} and (by_key[key].is_floating_point() or not self._held(key).is_floating_point()):
             return by_key
         if absent := [key + suffix for suffix in SUFFIXES.values() if key + suffix not in by_key]:
             raise ArgumentError(f"the checkpoint has no {', '.join(absent)}")
         matrix, layer = stored_matrix(by_key, key), self._model.get_submodule(key.rpartition(".")[0])
         assert matrix is not None
+        if (held := self._held(key)).ndim == 3 and key.endswith(STACKS):
+            if matrix.shape != stacked_shape(held):
+                raise ArgumentError(
+                    f"size mismatch for {key}: the checkpoint has {list(matrix.shape)}, expected the "
+                    f"{list(stacked_shape(held))} of {len(held)} experts"
+                )
+            return {key: packed_parameter(matrix, self._dtype(key), False, len(held))}
         linear = self._found.get(layer)
         if not isinstance(linear, Linear) and not isinstance(layer, (nn.Linear, nn.Embedding)):
             raise ArgumentError(f"{key} is quantized, and its {type(layer).__name__} is no linear layer or embedding")
@@ -172,5 +182,6 @@ def _require_all_layers(model: PreTrainedModel, settings: Config) -> None:
         return
     for key, weight in model.named_parameters():
         was_quantized = key.endswith(".weight") and weight.ndim == 2 and key[: -len(".weight")] not in settings.floats
+        was_quantized |= key.endswith(STACKS) and weight.ndim == 3
         if was_quantized and not getattr(weight, "_is_hf_initialized", False):
             raise ArgumentError(f"from_pretrained: the checkpoint has no {key}, or has it in another shape")

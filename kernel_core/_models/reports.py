@@ -14,6 +14,7 @@ from .._layers.replacement import RECORD, Record, replacements_on
 from .._specs import as_json
 from .._tables import as_text
 from ..stored import stored
+from .changes import is_quantized
 from .freezing import gains
 from .replayed import Formed, Replayed
 
@@ -95,9 +96,9 @@ def report(model: nn.Module) -> ModelReport:
         for inner, subject, reason in vars(module).get(RECORD, Record()).left:
             path = ".".join(filter(None, (name, inner)))
             weight = getattr(modules.get(path), "weight", None)
-            done = {"quantization": bool(codes_of(weight)), "freezing": is_frozen(weight)}
+            done = {"quantization": path in modules and is_quantized(modules[path]), "freezing": is_frozen(weight)}
             if path in modules and not done.get(subject, any(done.values())):
                 left.append(ReportEntry(path, type(modules[path]).__name__, subject or None, reason))
     sizes = [(each.numel(), bool(codes_of(each))) for each in model.parameters() if not nn.parameter.is_lazy(each)]
-    share = sum(size for size, is_quantized in sizes if is_quantized) / max(1, sum(size for size, _ in sizes))
+    share = sum(size for size, has_codes in sizes if has_codes) / max(1, sum(size for size, _ in sizes))
     return ModelReport(tuple(replaced), tuple(left), share)

@@ -1,4 +1,4 @@
-"""The layers that stay as they are unasked: those that must learn, and a head that outliers would spoil."""
+"""The layers that stay as they are unasked: those that must learn, routers, and a head that outliers would spoil."""
 
 from collections.abc import Iterator, Mapping
 from statistics import fmean
@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from .._layers.packed import codes_of, is_frozen
 from .._layers.replacement import RECORD, Record, Replacement
+from .._transformers.experts import STACKS
 from .._transformers.parts import adapters, declared_layers, task_heads, vocabulary_layers
 from .._transformers.recognition import is_pretrained
 from .linears import Linear
+from .mixtures import Experts, routers
 from .norms import Norm, NormForm
 
 Found = Mapping[nn.Module, Replacement]
@@ -22,6 +24,7 @@ _MOST_NOISE = 0.15  # the deviation of a logit's rounding error, at that largest
 def to_stay_float(model: nn.Module, found: Found) -> dict[nn.Module, str]:
     return {
         **dict.fromkeys(_heads_with_outliers(model, found), "its input has outliers, which would reach the logits"),
+        **dict.fromkeys(routers(model, found), "it is a router, and rounding would change which experts it picks"),
         **to_keep_learning(model, found),
     }
 
@@ -37,6 +40,7 @@ def to_keep_learning(model: nn.Module, found: Found) -> dict[nn.Module, str]:
 def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
     """An adapter of the user's own making, say."""
     weights = {module: module.weight for module, each in found.items() if isinstance(each, Linear)}
+    weights |= {module: getattr(module, STACKS[0]) for module, each in found.items() if isinstance(each, Experts)}
     sizes = {module: each.numel() for module, each in weights.items() if isinstance(each, Tensor)}
     floats = {module for module in sizes if not codes_of(weights[module]) and not is_frozen(weights[module])}
     learning = {module for module in floats if weights[module].requires_grad}

@@ -13,6 +13,7 @@ from .._layers.replacement import Mismatch, Recipe, Replacement, is_patched, rep
 from .._torch import module_tables
 from .._transformers.recognition import is_pretrained
 from .linears import Linear, recognise_linear
+from .mixtures import recognise_experts
 from .mlps import recognise_mlp
 from .norms import recognise_norm
 from .replayed import Attention, ReplayedLayer
@@ -106,6 +107,7 @@ def _key(module: nn.Module, result: Survey) -> Hashable:
 def _verdict(module: nn.Module, result: Survey, only_linears: bool) -> Recipe | Mismatch | None:
     recognisers: list[Callable[[nn.Module], Recipe | None]] = [
         recognise_linear,
+        recognise_experts,
         recognise_norm,
         partial(recognise_mlp, found=result.found),
     ]
