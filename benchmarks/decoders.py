@@ -15,21 +15,21 @@ from .harness import describe_machine, machine, table
 PROMPT = 256
 # SmolLM2-135M's. An MLP without a gate is wider, and heads without groups take their share from it, so that each model
 # has the same weights to read for a token.
-_SIZES = dict(vocab_size=49152, hidden_size=576, num_attention_heads=9, tie_word_embeddings=True, pad_token_id=0)
-_GROUPED = dict(num_key_value_heads=3, head_dim=64, intermediate_size=1536)
+SIZES = dict(vocab_size=49152, hidden_size=576, num_attention_heads=9, tie_word_embeddings=True, pad_token_id=0)
+GROUPED = dict(num_key_value_heads=3, head_dim=64, intermediate_size=1536)
 FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": _GROUPED,
-    "gemma3_text": _GROUPED | dict(sliding_window=512),
-    "phi3": _GROUPED,
+    "llama": GROUPED,
+    "gemma3_text": GROUPED | dict(sliding_window=512),
+    "phi3": GROUPED,
     "gpt_neox": dict(intermediate_size=1920),
     "gpt2": dict(n_inner=1920),
-    "qwen3": _GROUPED,
-    "olmo2": _GROUPED,
-    "cohere": _GROUPED,
-    "granite": _GROUPED,
-    "glm": _GROUPED,
-    "stablelm": _GROUPED,
-    "starcoder2": _GROUPED | dict(intermediate_size=2304),
+    "qwen3": GROUPED,
+    "olmo2": GROUPED,
+    "cohere": GROUPED,
+    "granite": GROUPED,
+    "glm": GROUPED,
+    "stablelm": GROUPED,
+    "starcoder2": GROUPED | dict(intermediate_size=2304),
     "opt": dict(ffn_dim=1920, word_embed_proj_dim=576),
 }
 ADAPTERS: dict[str, Any] = {"llama, LoRA on q and v": ["q_proj", "v_proj"], "llama, LoRA on all": "all-linear"}
@@ -38,7 +38,7 @@ ADAPTERS: dict[str, Any] = {"llama, LoRA on q and v": ["q_proj", "v_proj"], "lla
 def decoder(name: str, layers: int) -> Any:
     """With random weights: speed does not depend on their values."""
     family = name.partition(",")[0]
-    config = AutoConfig.for_model(family, **_SIZES | FAMILIES[family], num_hidden_layers=layers)
+    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family], num_hidden_layers=layers)
     model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()  # type: ignore[no-untyped-call]
     model.generation_config.eos_token_id = None
     kc.kernelize(model, quantize="int8")
