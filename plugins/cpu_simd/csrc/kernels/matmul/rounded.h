@@ -97,6 +97,8 @@ template <int R>
 __attribute__((noinline)) void paired_tile(const U32* panel, int64_t count, int64_t length, Rows<const char> x,
                                            Rows<float> out, bool add) {
   F32 totals[R][kVectors] = {};
+  // One chain over all blocks, as in rounded_tile, so that a row's bits do not depend on the number of rows.
+  if (add) for_each_register<R>([&](int r, int v) KC_INLINE { totals[r][v] = load(out[r] + v * kLanes); });
   for (const char* block = x.data; count; --count, block += block_bytes<8>(length), panel += kVectors) {
     U32 sums[R][kVectors];
     paired_sums(panel, block, x.pitch, length, sums);
@@ -104,7 +106,7 @@ __attribute__((noinline)) void paired_tile(const U32* panel, int64_t count, int6
     KC_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = (F32)panel[v];
     add_scaled(sums, scales, block, x.pitch, totals);
   }
-  write_tile(totals, out, add);
+  write_tile(totals, out, false);
 }
 
 inline void paired_panel(Codes weight, const Blocks blocks, Rows<const char> x, int64_t rows, Rows<float> out) {
