@@ -46,6 +46,7 @@ MODEL_CALLS = {
     },
     "mlp_block": {"SmolLM2-135M decode": "1x576 576 1536x576:int8 1536x576:int8 576x1536:int8 quantize_input=true"},
     "cached_attention": {"GPT-2 decode": "1x12x1x64 1x12x1x64 1x12x1x64 1x12x512x64 1x12x512x64"},
+    "feed_forward": {"BERT-base, 128 tokens": "128x768 3072x768:int8 768x3072:int8 post_norm=true quantize_input=true"},
     "norm_linear": {"GPT-2 decode": "1x768 3072x768:int8 3072 norm=layer activation=gelu_tanh quantize_input=true"},
     "norm_qkv": {"Gemma-3-270M decode": "1x640 1024x640:int8 256x640:int8 256x640:int8 quantize_input=true"},
     "linear_add": {"GPT-2 decode": "1x3072 768x3072:int8 1x768 768 quantize_input=true"},

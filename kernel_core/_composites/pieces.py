@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+from torch.nn import functional
 
 from .._calling.dispatch import entry_point
 from .._ops import builtin
@@ -29,6 +30,14 @@ def project(x: Any, weight: Any, bias: Any, quantize_input: bool) -> Any:
     if isinstance(weight, QuantizedWeight):
         return ops.quantized_linear(x, weight, bias, quantize_input=quantize_input)
     return ops.linear(x, weight, bias)
+
+
+def activated(x: Any, activation: str) -> Any:
+    if activation == "relu":
+        return functional.relu(x)
+    if activation == "silu":
+        return functional.silu(x)
+    return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
 def plus(change: Any, x: Any) -> Any:

@@ -12,7 +12,17 @@ from .._ops.checks import check_dtype, check_eps, check_rank, check_shape, last_
 from .._ops.op import Output
 from .._ops.parameters import A, Floats, FloatsOf, Options
 from .._ops.samples import Inputs, Samples, having, sized
-from .pieces import Matrix, check_projection, declare_composite, ops, plus, project, projection, with_quantized
+from .pieces import (
+    Matrix,
+    activated,
+    check_projection,
+    declare_composite,
+    ops,
+    plus,
+    project,
+    projection,
+    with_quantized,
+)
 
 # A signature says what callers may give. A body gets tensors.
 # mypy: disable-error-code="no-any-return, return-value"
@@ -138,11 +148,7 @@ def norm_linear(
     if gate_weight is not None:
         gate = project(normed, gate_weight, gate_bias, quantize_input)
         return functional.relu(gate) * out if activation == "relu" else ops.gated_activation(gate, out, activation)
-    if activation == "relu":
-        return functional.relu(out)
-    if activation == "silu":
-        return functional.silu(out)
-    return functional.gelu(out, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return activated(out, activation)
 
 
 def _qkv_sample(t: Inputs, rows: int, hidden: int = 40, **others: Any) -> Arguments:

@@ -156,6 +156,14 @@ def _linear_add(t: Inputs, size: Any, bias: str | None, weights: str) -> Argumen
     return _in_format(dict(_layers(t, size, [""], bias), residual=t(size[0], size[2])), weights)
 
 
+def _feed_forward(t: Inputs, size: Any, bias: str | None, gain: str | None, weights: str, **options: Any) -> Arguments:
+    _, hidden, inner = size
+    given = dict(_layers(t, size, ["up_"], bias), down_weight=projection(t, hidden, inner))
+    names = ("norm_weight", "norm_bias", "last_weight", "last_bias")[: 4 if options["post_norm"] else 2]
+    given |= {name: _vector(t, gain, hidden) for name in names}
+    return _in_format(dict(given, down_bias=_vector(t, bias, hidden), **options), weights)
+
+
 def _low_rank_add(t: Inputs, size: Any, rank: int, scale: float) -> Arguments:
     rows, inputs, outputs = size
     weights = dict(down_weight=projection(t, rank, inputs), up_weight=projection(t, outputs, rank))
@@ -250,6 +258,20 @@ SPACES = {
     "norm_qkv": _products(_norm_qkv, _NORMED),
     "linear_add": _products(_linear_add, dict(bias=_BIAS, weights=tuple(_FORMATS))),
     "low_rank_add": _products(_low_rank_add, dict(rank=(16, 3), scale=(1.0, -0.4))),
+    "feed_forward": Space(
+        _feed_forward,
+        dict(
+            weights=tuple(_FORMATS),
+            activation=(*_ACTIVATIONS, "relu"),
+            post_norm=_FLAG,
+            bias=_BIAS,
+            gain=_BIAS,
+            eps=(1e-5, 0.5),
+        ),
+        {"one row": (1, 128, 96), "a few rows": (4, 64, 96), "many rows": (35, 64, 96)},
+        {"very many rows": (530, 32, 32), "very many inner features": (2, 32, 4500)},
+        {"the widest rows": (2, 9024, 16)},
+    ),
     "mlp_block": Space(
         _mlp_block,
         dict(weights=tuple(_FORMATS), activation=_ACTIVATIONS, eps=(1e-6, 0.5)),

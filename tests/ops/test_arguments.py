@@ -33,6 +33,7 @@ GOOD = {
     ),
     "mlp_block": dict(x=X, norm_weight=ones(8), gate_weight=X, up_weight=kc.quantize(X), down_weight=X.T),
     "cached_attention": dict(q=ones(1, 2, 3, 8), k=NEW, v=NEW, keys=ones(1, 1, 5, 8), values=ones(1, 1, 5, 8)),
+    "feed_forward": dict(x=X, up_weight=X, down_weight=X.T),
     "norm_linear": dict(x=X, weight=X),
     "norm_qkv": dict(x=X, q_weight=X, k_weight=kc.quantize(X), v_weight=X),
     "linear_add": dict(x=X, weight=ones(8, 8), residual=X),
@@ -95,6 +96,9 @@ BAD = {
     ),
     "norm_linear": dict(
         weight=[X.T], bias=[ones(7)], norm=["batch"], norm_weight=[ones(7)], norm_bias=[ones(8)], gate_weight=[X]
+    ),
+    "feed_forward": dict(
+        up_weight=[X.T], down_weight=[X], down_bias=[ones(7)], norm_bias=[ones(7)], last_weight=[ones(8)], eps=[-1]
     ),
     "norm_qkv": dict(k_weight=[X.T], v_bias=[ones(7)], eps=[-1]),
     "linear_add": dict(weight=[X.T], residual=[ones(8), X.half()]),

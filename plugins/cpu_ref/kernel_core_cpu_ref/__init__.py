@@ -27,6 +27,7 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
 _COMPOSITES = (
     "attention_block",
     "mlp_block",
+    "feed_forward",
     "cached_attention",
     "norm_linear",
     "norm_qkv",

@@ -26,7 +26,7 @@ def _block_suits(call: kc.Call) -> str | None:
 
 def _products_suit(call: kc.Call) -> str | None:
     for name, weight in call.items():
-        if name.endswith("weight") and name != "norm_weight" and isinstance(weight, kc.TensorSpec):
+        if name.endswith("weight") and name not in ("norm_weight", "last_weight") and isinstance(weight, kc.TensorSpec):
             product = kc.Call("linear", dict(x=call["x"], weight=weight, bias=None), call.device)
             if TORCH_ROUTES["linear"][0].accepts(product) is None:  # type: ignore[misc]
                 return "torch's matrix product is faster for many rows of a dense weight"
@@ -41,6 +41,7 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "cached_attention": dict(dtypes=_FLOATS),
     "cross_entropy": dict(dtypes=_FLOATS),
     "experts": dict(dtypes=_FLOATS),
+    "feed_forward": dict(dtypes=_FLOATS, accepts=_block_suits),
     "gated_activation": dict(dtypes=_FLOATS),
     "layer_norm": dict(dtypes=_FLOATS),
     "linear": dict(dtypes=_FLOATS),

@@ -38,6 +38,11 @@ class Stream {
     parallel_for(rows.size(), 4.0 * rows.size() * weight.inputs, [&](int64_t begin, int64_t end, Arena&) {
       for (int64_t row = begin; row < end; ++row) input.set_row(row, source[row]);
     });
+    add_product(rows, input, weight, bias);
+  }
+
+  // The same, for an input that has its rows.
+  void add_product(Range rows, const Input& input, const Weight& weight, const float* bias) const {
     parallel_multiply(weight, input, rows.size(), [&](int64_t row, int64_t first, int64_t count, const float* sums) {
       with_row(rows.begin + row, [&](auto* target) {
         for_each_vector(count, [=](int64_t i, auto lanes) KC_INLINE {

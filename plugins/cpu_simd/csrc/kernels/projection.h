@@ -15,6 +15,12 @@ inline Weight read_projection(Call& call, const char* name, int64_t outputs, int
   return weight;
 }
 
+inline LayerNorm read_layer_norm(Call& call, int64_t columns, const char* weight_name, const char* bias_name) {
+  const float *gains = read_floats(call, weight_name, columns), *shifts = read_floats(call, bias_name, columns);
+  return {columns, gains ? gains : vector_or({}, 1, columns, call.scratch),
+          shifts ? shifts : vector_or({}, 0, columns, call.scratch), call.number("eps"), false};
+}
+
 // A linear layer on the rows of x, and the tensor for its results.
 struct Projection {
   Weight weight;
@@ -83,11 +89,8 @@ class Source {
     const int64_t hidden = width(x);
     if (call.is_none("norm")) return;
     kind_ = call.choice("norm", {"rms", "layer"}) ? kLayer : kRms;
-    gains_ = read_floats(call, "norm_weight", hidden, kind_ == kRms ? call.number("offset") : 0);
-    if (kind_ == kRms) return;
-    shifts_ = read_floats(call, "norm_bias", hidden);
-    if (!gains_) gains_ = vector_or({}, 1, hidden, call.scratch);
-    if (!shifts_) shifts_ = vector_or({}, 0, hidden, call.scratch);
+    if (kind_ == kRms) gains_ = read_floats(call, "norm_weight", hidden, call.number("offset"));
+    if (kind_ == kLayer) layer_ = read_layer_norm(call, hidden, "norm_weight", "norm_bias");
   }
 
   // Rows `rows` of x become the first rows of `input`.
@@ -99,7 +102,7 @@ class Source {
       for (int64_t row = begin; row < end; ++row) {
         const float* values = reader.next();
         if (kind_ == kRms) rms_.apply(values, gains_, normed);
-        if (kind_ == kLayer) LayerNorm{hidden, gains_, shifts_, rms_.eps, false}.apply(values, values, normed);
+        if (kind_ == kLayer) layer_.apply(values, values, normed);
         input.set_row(row, kind_ == kNone ? values : normed);
       }
     });
@@ -109,7 +112,8 @@ class Source {
   const View x_;
   const RmsNorm rms_;
   enum { kNone, kRms, kLayer } kind_ = kNone;
-  const float *gains_ = nullptr, *shifts_ = nullptr;
+  const float* gains_ = nullptr;
+  LayerNorm layer_ = {};
 };
 
 }  // namespace matmul

@@ -15,6 +15,8 @@ namespace kc {
 namespace {
 namespace matmul {
 
+constexpr int kInputPart = 32;  // a multiple of every block's length, and of kPanel
+
 // Rows in the form that their weights multiply fastest: rounded to int8 if that is allowed, the target has integer dot
 // products and the weights are quantized alike; otherwise float32.
 class Input {
@@ -25,8 +27,8 @@ class Input {
     length_ = rounding_length(weight);
     if (may_round && ((more.bits == weight.bits && rounding_length(more) == length_) && ...)) bits_ = weight.bits;
     if (bits_) {
-      const int64_t bytes = bits_ == 8 ? block_bytes<8>(length_) : block_bytes<4>(length_);
-      blocks_ = take_rows<char>(arena, rows, ceil_div(width_, length_) * bytes);
+      bytes_ = bits_ == 8 ? block_bytes<8>(length_) : block_bytes<4>(length_);
+      blocks_ = take_rows<char>(arena, rows, ceil_div(width_, length_) * bytes_);
       return;
     }
 #else
@@ -35,14 +37,17 @@ class Input {
     floats_ = take_rows<float>(arena, rows, width_);
   }
 
-  void set_row(int64_t row, const float* values) const {
+  void set_row(int64_t row, const float* values) const { set_part(row, 0, width_, values); }
+
+  // The part starts at a multiple of kInputPart, and ends at one or with the row.
+  void set_part(int64_t row, int64_t first, int64_t count, const float* values) const {
 #ifdef KC_HAS_DOT
-    if (bits_) return KC_TARGET::round_input(bits_, values, width_, length_, blocks_[row]);
+    if (bits_) return KC_TARGET::round_input(bits_, values, count, length_, blocks_[row] + first / length_ * bytes_);
 #endif
     // Loops read up to the end of the last cache line.
-    float* target = floats_[row];
-    if (width_ % 16) __builtin_memset(target + width_ / 16 * 16, 0, 64);
-    convert(values, target, width_);
+    float* target = floats_[row] + first;
+    if (count % 16) __builtin_memset(target + count / 16 * 16, 0, 64);
+    convert(values, target, count);
   }
 
   bool rounded() const { return bits_; }
@@ -51,7 +56,7 @@ class Input {
 
  private:
   int64_t width_;
-  int bits_ = 0, length_ = 0;
+  int bits_ = 0, length_ = 0, bytes_ = 0;  // the last two are a block's
   Rows<float> floats_ = {};
   Rows<char> blocks_ = {};
 };
@@ -98,22 +103,23 @@ inline double product_work(const Weight& weight, int64_t rows) {
 
 // Calls body(rows, outputs, scratch) from every thread, on pieces that cover a product. With few rows each thread
 // streams one share of the weight. With many they take small pieces in turn, so that a slow core holds nobody up.
-template <class Body>
+// A piece's outputs start at a multiple of `Unit`.
+template <int Unit = kPanel, class Body>
 void parallel_pieces(int64_t rows, int64_t outputs, double work, const Body& body) {
   if (!rows) return;
-  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 4), panels = ceil_div(outputs, kPanel);
+  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 4), panels = ceil_div(outputs, Unit);
   const int64_t tasks = ceil_div(rows, height) * panels;
   int64_t taken = 0;
   parallel_for(tasks, work, [&](int64_t task, int64_t end, Arena&) {
-    const int64_t share = end - task, bite = smaller(share, round_up(ceil_div(share, 12), 64 / kPanel));
+    const int64_t share = end - task, bite = smaller(share, round_up(ceil_div(share, 12), 64 / Unit));
     const bool in_turn = rows > 16 && share < tasks;
     do {
       if (in_turn) end = smaller(tasks, (task = __atomic_fetch_add(&taken, bite, __ATOMIC_RELAXED)) + bite);
       while (task < end) {
         const int64_t row = task / panels * height, first = task % panels, count = smaller(end - task, panels - first);
         Arena scratch;
-        body(Range{row, smaller(row + height, rows)},
-             Range{first * kPanel, smaller((first + count) * kPanel, outputs)}, scratch);
+        body(Range{row, smaller(row + height, rows)}, Range{first * Unit, smaller((first + count) * Unit, outputs)},
+             scratch);
         task += count;
       }
     } while (in_turn && end < tasks);
