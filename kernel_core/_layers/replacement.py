@@ -25,6 +25,7 @@ class Record:
     skipped: tuple[str, ...] = ()
     quantize: str | None = None
     registry: Use | None = None
+    drop_padding: bool = False
 
 
 class Mismatch(Exception):

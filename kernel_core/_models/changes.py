@@ -26,10 +26,16 @@ Skip = str | type[nn.Module] | nn.Module
 
 
 def change(
-    model: _M, quantize: str | None, skip: Skip | Iterable[Skip], registry: Use | None, freeze: bool = False
+    model: _M,
+    quantize: str | None,
+    skip: Skip | Iterable[Skip],
+    registry: Use | None,
+    freeze: bool = False,
+    drop_padding: bool | None = None,
 ) -> _M:
     earlier: Record = vars(model).get(RECORD, Record())
     registry = registry or earlier.registry
+    drop_padding = earlier.drop_padding if drop_padding is None else drop_padding
     paths = dict(model.named_modules(remove_duplicate=False))
     spared = named_by(skip, paths) or [name for name in earlier.skipped if name in paths]
     named = {each for name in spared for each in paths[name].modules()}
@@ -54,7 +60,7 @@ def change(
     left |= {(module, "freezing"): reason for module, reason in thawed.items()}
     left |= {(paths[name], ""): "skipped" for name in spared if paths[name] in skipped}
     reasons = tuple((names[module], subject, reason) for (module, subject), reason in left.items())
-    record = Record(reasons, tuple(spared), quantize if chosen else earlier.quantize, registry)
+    record = Record(reasons, tuple(spared), quantize if chosen else earlier.quantize, registry, drop_padding)
 
     with _all_or_none(model), thawing(model, named):
         quantizing.commit(chosen, packed)
@@ -104,7 +110,7 @@ def _install(model: nn.Module, replacements: list[Replacement], records: dict[nn
                 del vars(module)[name]
             else:  # another library has wrapped ours, and keeps it under this name
                 vars(module)[name] = getattr(type(module), old.attribute).__get__(module)
-    share_recordings(replacements)
+    share_recordings(replacements, records.get(model, Record()).drop_padding)
     for replacement in replacements:
         install(replacement)
     for module, record in records.items():

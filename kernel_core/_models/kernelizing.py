@@ -21,6 +21,7 @@ def kernelize(
     *,
     quantize: Literal["int8", "int4"] | None = None,
     freeze: bool = False,
+    drop_padding: bool | None = None,
     skip: Skip | Iterable[Skip] = (),
     kernel_registry: Kernels = (),
 ) -> _M:
@@ -29,20 +30,30 @@ def kernelize(
     `quantize` rounds the weights of linear layers and frees the float ones, for good. `freeze` is for inference: it
     freezes those weights, so that kernels may pack them. `skip` spares modules, with all that is inside them: give
     names ("lm_head", "layers.0", "*.down_proj"), classes or the modules themselves.
-    `kernel_registry` ranks ahead of every other kernel while this model runs.
+    `kernel_registry` ranks ahead of every other kernel while this model runs. `drop_padding=True` lets an encoder's
+    layers skip masked positions, where their outputs become zeros.
 
-    A second call looks the model over again, and keeps the earlier `skip` and `kernel_registry` unless it has its own.
-    Frozen layers stay frozen, unless it skips them.
+    A second call looks the model over again, and keeps the earlier `skip`, `kernel_registry` and `drop_padding` unless
+    it has its own. Frozen layers stay frozen, unless it skips them.
     """
     checked_model(model, "kernelize")
     inner = getattr(model, "_orig_mod", None)  # torch.compile's wrapper
     if isinstance(inner, nn.Module):
-        kernelize(inner, quantize=quantize, freeze=freeze, skip=skip, kernel_registry=kernel_registry)
+        kernelize(
+            inner,
+            quantize=quantize,
+            freeze=freeze,
+            drop_padding=drop_padding,
+            skip=skip,
+            kernel_registry=kernel_registry,
+        )
         return model
     if quantize is not None and (not isinstance(quantize, str) or quantize not in BITS):
         raise bad_argument("quantize", kind_of(quantize), "'int8', 'int4' or None", of="kernelize")
     if not isinstance(freeze, bool):
         raise bad_argument("freeze", kind_of(freeze), "True or False", of="kernelize")
+    if drop_padding is not None and not isinstance(drop_padding, bool):
+        raise bad_argument("drop_padding", kind_of(drop_padding), "True or False", of="kernelize")
     earlier: Record = vars(model).get(RECORD, Record())
     if quantize and earlier.quantize not in (None, quantize) and any(map(is_quantized, model.modules())):
         raise ArgumentError(
@@ -53,7 +64,7 @@ def kernelize(
         raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
     layer = layer_of("kernelize", kernels=kernel_registry)
     _register_quantizer(model, quantize is not None)
-    return change(model, quantize, skip, Use(layer) if layer.kernels else None, freeze)
+    return change(model, quantize, skip, Use(layer) if layer.kernels else None, freeze, drop_padding)
 
 
 def restore(model: _M) -> _M:

@@ -17,12 +17,14 @@ _registry: ContextVar[object] = ContextVar("kernel_core.recorded_registry")  # i
 
 class Replayed(Replacement):
     recorded_as = "inlined"  # what the recorder calls for a part of the module that it is recording
+    unpadded = False  # whether its programs may skip masked positions
 
     def _attach(self) -> None:
         self.share(vars(self).get("library") or Library())
 
     def share(self, library: Library) -> None:
-        self.library, self._replayer = library, Replayer(Replayed.recorded, library, type(self.module))
+        self.library = library
+        self._replayer = Replayer(Replayed.recorded, library, type(self.module), self.unpadded)
 
     def recorded(self, /, *args: Any, **kwargs: Any) -> Any:
         token = _registry.set(self.registry)
@@ -60,8 +62,9 @@ class Replayed(Replacement):
         replayer = self._replayer
         if replayer.last is None:
             return "replayed, when it is called" if self.kind == "layer" else "replayed, by itself or with its layer"
-        missed = f"; {replayer.misses} of {replayer.calls} calls ran as written, the last since {replayer.reason}"
-        return f"replayed as {', '.join(replayer.last.ops) or 'torch calls'}" + missed * bool(replayer.misses)
+        missed = f"{replayer.misses} of {replayer.calls} calls ran as written, the last since {replayer.reason}"
+        how = f"replayed as {', '.join(replayer.last.ops) or 'torch calls'}"
+        return "; ".join(filter(None, (how, replayer.last.remark, replayer.misses and missed)))
 
 
 class Formed(Replayed):
@@ -97,8 +100,10 @@ class Attention(Replayed):
         super().__setstate__({name: each for name, each in state.items() if name not in ("overrides", "calls")})
 
 
-def share_recordings(replacements: Iterable[Replacement]) -> None:
+def share_recordings(replacements: Iterable[Replacement], drop_padding: bool = False) -> None:
     library = Library()
     for each in replacements:
+        if isinstance(each, ReplayedLayer):
+            each.unpadded = drop_padding
         if isinstance(each, Replayed):
             each.share(library)

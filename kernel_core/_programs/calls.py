@@ -31,6 +31,7 @@ _ELEMENTWISE = frozenset(
     reciprocal relu rsqrt rsub sigmoid sign silu sin softplus sqrt square sub tanh tril triu where""".split()  # noqa: SIM905
 )
 _CONTIGUOUS = ("masked_fill", "tril", "triu")  # of those, whatever the order of their input
+BY_ELEMENTS = _ELEMENTWISE - {"tril", "triu"}  # whose result at a place does not depend on which place it is
 _READS_VALUES = frozenset({
     "allclose", "argwhere", "bincount", "equal", "is_nonzero", "item", "masked_select", "nonzero", "numpy", "tolist",
     "_unique2", "unique_consecutive", "__bool__", "__complex__", "__float__", "__index__", "__int__",

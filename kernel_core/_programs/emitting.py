@@ -64,7 +64,7 @@ class _Writer:
         if node not in self.names:
             outer, self._used = self._used, []
             expression = self._expression(node)
-            self.names[node] = f"t{len(self.names)}"
+            self.names[node] = node.variable or f"t{len(self.names)}"
             self.steps.append((f"{self.names[node]} = {expression}", node, self._used))
             self._used = outer
         return self.names[node]

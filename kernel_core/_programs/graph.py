@@ -47,6 +47,7 @@ class Node:
     epoch: int = 0  # how many writes to tensors come before it
     follows: "Node | None" = None  # the kept node before it
     is_shared: bool = False  # another tensor may show its memory
+    variable: str | None = None  # its name in the generated code, if a size refers to it
     # Of an input:
     value: Any = None  # the real one, while the recording lasts
     place: tuple[Any, Any] | None = None  # the variable of the dict that holds it, and its key

@@ -199,6 +199,16 @@ class Matcher:
         for each in [guess] if is_found else (more for node in candidates for more in _unify(outputs[0], node, guess)):
             yield from self._others(outputs[1:], each)
 
+    def _is_same(self, node: Node, wanted: Node, known: dict[tuple[Node, Node], bool]) -> bool:
+        """That two nodes differ needs no guard: at worst a match is missed."""
+        mark, count = self.graph.sizes.mark(), len(known)
+        if same(node, wanted, known):
+            return True
+        self.graph.sizes.undo(mark)
+        while len(known) > count:
+            known.popitem()
+        return False
+
     def _replacing(self, pattern: Pattern, guess: _Guess, arguments: dict[str, Any]) -> dict[Node, Node] | None:
         if not pattern.admits(self.graph, arguments):
             return None
@@ -211,7 +221,7 @@ class Matcher:
         targets = []
         for output, wanted in zip(pattern.outline.outputs, results, strict=True):
             base = guess.nodes.get(_chain(output)[-1])
-            targets.append([each for each in shown.get(base, ()) if same(each, wanted, known)])  # type: ignore[arg-type]
+            targets.append([each for each in shown.get(base, ()) if self._is_same(each, wanted, known)])  # type: ignore[arg-type]
         made = pattern.build(self.graph, arguments, results) if all(targets) else None
         if made is None:
             return None

@@ -14,7 +14,21 @@ from .._torch import METHODS
 from .graph import Graph, Node, nodes_in
 from .sizes import identical
 
-_ALWAYS_CONTIGUOUS = frozenset({"linear", "matmul", "addmm", "softmax", "torch_layer_norm", "filled", "room", "after"})
+_ALWAYS_CONTIGUOUS = frozenset(
+    {
+        "linear",
+        "matmul",
+        "addmm",
+        "softmax",
+        "torch_layer_norm",
+        "filled",
+        "room",
+        "after",
+        "pack",
+        "attention",
+        "unpack",
+    }
+)
 
 
 def _is_contiguous(graph: Graph, node: Node) -> bool:

@@ -15,6 +15,7 @@ from .._calling.autocast import autocast_dtype
 from .._ops.op import Op
 from .._selection import scope
 from .._torch import any_autocast
+from . import padding
 from .emitting import CLASS, emit
 from .functions import Globals
 from .graph import Refusal
@@ -33,6 +34,7 @@ class Recording:
     holds: Callable[[], bool]  # whether the globals and classes are as they were
     refusal: str | None  # why the code must run as written
     ops: tuple[str, ...]
+    remark: str  # for the report
     tables: Callable[[], object]  # the dispatcher's, under which it was matched
     scope: object  # its key, kept alive since a state holds only the address
 
@@ -125,8 +127,10 @@ def run_recorded(recorder: Recorder, work: Callable[[], Any]) -> str | None:
     return recorder.refusal
 
 
-def record(function: Callable[..., Any], module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-    """Of `function(module, *args, **kwargs)`."""
+def record(
+    function: Callable[..., Any], module: object, args: tuple[Any, ...], kwargs: dict[str, Any], unpadded: bool = False
+) -> Recording:
+    """Of `function(module, *args, **kwargs)`. `unpadded` lets the program skip masked positions."""
     recorder, tables = Recorder(), _cache.tables
     reads, graph = recorder.reads, recorder.graph
 
@@ -140,16 +144,20 @@ def record(function: Callable[..., Any], module: object, args: tuple[Any, ...], 
         return recorder.fixed(function)(own, *given, **named)
 
     refusal = run_recorded(recorder, work)
-    inputs = recorder.inputs
+    inputs, remark = recorder.inputs, ""
     if refusal is None:
         matcher = Matcher(graph)
         lower(matcher)
+        remark = padding.drop_padding(matcher) if unpadded else ""
         fuse(matcher)
         _require_distinct(recorder)
+        if refusal := padding.misfit(graph):
+            graph.sizes.guards.clear()
     for kind in {each.device.type for each in inputs} if any_autocast() else ():
         asked = f"{reads.constant(autocast_dtype).text}({kind!r})"
         reads.require(f"{asked} is {reads.constant(autocast_dtype(kind)).text}", Tier.GIVEN)
     bind = emit(graph, reads, inputs, refused=refusal is not None)
-    ops = () if refusal else tuple(dict.fromkeys(each.name for each in graph.nodes if isinstance(each.fn, Op)))
+    names = (each.name for each in graph.nodes if isinstance(each.fn, Op) or each.name == "attention")
+    ops = () if refusal else tuple(dict.fromkeys(names))
     recorder.release()
-    return Recording(bind, reads.fixed.checker(), refusal, ops, weakref.ref(tables), scope.current_key())
+    return Recording(bind, reads.fixed.checker(), refusal, ops, remark, weakref.ref(tables), scope.current_key())

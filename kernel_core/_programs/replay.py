@@ -88,10 +88,10 @@ class Replayer:
     Modules of one `kind` try each other's recordings.
     """
 
-    __slots__ = ("_allowance", "_bindings", "_function", "_shelf", "calls", "last", "misses", "reason")
+    __slots__ = ("_allowance", "_bindings", "_function", "_shelf", "_unpadded", "calls", "last", "misses", "reason")
 
-    def __init__(self, function: Callable[..., Any], library: Library, kind: type) -> None:
-        self._function, self._shelf = function, library.shelf(kind)
+    def __init__(self, function: Callable[..., Any], library: Library, kind: type, unpadded: bool = False) -> None:
+        self._function, self._shelf, self._unpadded = function, library.shelf(kind), unpadded
         self._bindings: tuple[_Binding, ...] = ()
         self._allowance = _Allowance(price=8, saved=128)
         self.calls = self.misses = 0
@@ -148,7 +148,7 @@ class Replayer:
                 if not shelf.allowance.permits(self.calls):
                     break
                 with without_saved_tensor_hooks():
-                    recording = record(self._function, module, args, kwargs)
+                    recording = record(self._function, module, args, kwargs, self._unpadded)
             binding = _bound(state, recording, module) if recording.tables() is _cache.tables else None
             if binding and (outcome := binding.run(args, kwargs)):
                 shelf.put(state, recording)
