@@ -45,7 +45,7 @@ class Row:
 
 
 def batches_of(name: str, scenario: str, count: int) -> list[Batch]:
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
     encode = partial(tokenizer, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt")
     passages = paragraphs(TOPICS)
     if scenario == "query":

@@ -6,6 +6,7 @@ German. Each side makes, greedily, as many tokens as float32 does. Tokenizing an
 
 import copy
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from difflib import SequenceMatcher
@@ -15,7 +16,6 @@ from typing import Any
 
 import torch
 from transformers import AutoFeatureExtractor, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, AutoTokenizer
-from transformers.utils import logging
 
 import kernel_core as kc
 
@@ -48,7 +48,7 @@ def texts_of(scenario: str) -> list[str]:
 
 
 def spectrogram(name: str, samples: Any) -> torch.Tensor:
-    extractor = AutoFeatureExtractor.from_pretrained(name)  # type: ignore[no-untyped-call]
+    extractor = AutoFeatureExtractor.from_pretrained(name)
     features: torch.Tensor = extractor(samples, sampling_rate=speech.RATE, return_tensors="pt").input_features
     return features.contiguous()
 
@@ -121,7 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
 
-    logging.set_verbosity_error()  # Whisper's `generate` warns about its own settings in every call
+    logging.getLogger("transformers").setLevel(logging.ERROR)  # Whisper warns about its own settings in every call
     rows: list[Row] = []
     for key in args.model:
         loader = AutoModelForSpeechSeq2Seq if key == "whisper" else AutoModelForSeq2SeqLM

@@ -10,8 +10,6 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from .peers import converted, load, versions
 
-WHISPER_PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
-
 
 @dataclass(frozen=True)
 class Generator:
@@ -28,10 +26,15 @@ def greedy(model: Any, source: torch.Tensor, **lengths: int) -> list[int]:
     return [token for token in tokens.tolist() if token != model.generation_config.eos_token_id]
 
 
+def _whisper_prompt(name: str) -> list[int]:
+    vocabulary = AutoTokenizer.from_pretrained(name).get_vocab()
+    return [vocabulary[f"<|{token}|>"] for token in ("startoftranscript", "en", "transcribe", "notimestamps")]
+
+
 def through_transformers(model: Any) -> Generator:
     start, vocabulary = [model.config.decoder_start_token_id], None
     if model.config.model_type == "whisper":
-        start = AutoTokenizer.from_pretrained(model.name_or_path).convert_tokens_to_ids(WHISPER_PROMPT)
+        start = _whisper_prompt(model.name_or_path)
         vocabulary = model.config.eos_token_id  # CTranslate2 gives probabilities among the text tokens only
 
     def score(source: torch.Tensor, tokens: list[int]) -> torch.Tensor:
@@ -56,7 +59,7 @@ def through_ctranslate2(model: Any, cache: Path, dtype: str = "int8") -> Generat
 
 
 def _transcriber(whisper: Any, name: str, view: Callable[[object], object]) -> Generator:
-    start = AutoTokenizer.from_pretrained(name).convert_tokens_to_ids(WHISPER_PROMPT)
+    start = _whisper_prompt(name)
     config: Any = GenerationConfig.from_pretrained(name)
     suppressed = [*config.suppress_tokens, config.eos_token_id]  # it has no least length
 
@@ -75,8 +78,8 @@ def _transcriber(whisper: Any, name: str, view: Callable[[object], object]) -> G
 
 
 def _translator(translator: Any, name: str) -> Generator:
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    pieces: Any = tokenizer.convert_ids_to_tokens
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    pieces = tokenizer.convert_ids_to_tokens
 
     def generate(source: torch.Tensor, count: int) -> list[int]:
         (result,) = translator.translate_batch(
