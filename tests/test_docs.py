@@ -1,6 +1,7 @@
 """The manual's Python blocks run as written: top to bottom, in one namespace and one new interpreter per page."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ PAGES = [
     "docs/profiles.md",
     "docs/quantization.md",
     "docs/quantized-models.md",
+    pytest.param("docs/recipes.md", marks=pytest.mark.skipif(not shutil.which("flite"), reason="flite is missing")),
     "docs/torch.md",
 ]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
