@@ -42,7 +42,7 @@ def _arrays(batch: Batch) -> dict[str, Any]:
 
 
 def _saturates() -> bool:
-    """Without VNNI, x86 adds pairs of int8 products in 16 bits, and both peers advise 7-bit weights."""
+    """Without VNNI, x86 adds pairs of int8 products in 16 bits, and ONNX Runtime's BERT is noise with 8-bit weights."""
     has = torch.cpu.get_capabilities()
     return bool(has.get("avx2")) and not (has.get("avx512_vnni") or has.get("avx_vnni"))
 
@@ -96,21 +96,21 @@ def write_openvino(name: str, folder: Path) -> None:
     texts = others[:: len(others) // CALIBRATION_PASSAGES][:CALIBRATION_PASSAGES]
     tokenizer = AutoTokenizer.from_pretrained(name)
     samples = [_arrays(tokenizer(text, truncation=True, max_length=256, return_tensors="pt")) for text in texts]
-    overflow_fix = nncf.OverflowFix.ENABLE if _saturates() else nncf.OverflowFix.DISABLE
     with contextlib.redirect_stdout(sys.stderr):  # its progress bars
         quantized = nncf.quantize(
             model,
             nncf.Dataset(samples),
             model_type=nncf.ModelType.TRANSFORMER,
             subset_size=len(samples),
-            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
+            # Even without VNNI, 7-bit weights only add error here: 29% against 17% on BERT.
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE),
         )
     ov.save_model(quantized, folder / "int8.xml", compress_to_fp16=False)
 
 
 def openvino(name: str, cache: Path) -> Encoder:
     ov = load("openvino")
-    recipe = f"{versions('openvino', 'nncf')}, {8 - _saturates()} bits"
+    recipe = f"{versions('openvino', 'nncf')}, 8 bits"
     folder = converted(cache, name, recipe, lambda folder: write_openvino(name, folder))
     options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     request = ov.Core().compile_model(folder / "int8.xml", "CPU", options).create_infer_request()
