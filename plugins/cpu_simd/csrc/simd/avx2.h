@@ -34,6 +34,13 @@ inline F32 zip_high(F32 a, F32 b) {
   return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
 }
 
+inline F32 zip_quads_low(F32 a, F32 b) { return (F32)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b); }
+inline F32 zip_quads_high(F32 a, F32 b) { return (F32)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
+template <class Source>
+inline F32 read_quads(Source source) {
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(read_as<Quad>(source(0))), read_as<Quad>(source(1)), 1);
+}
+
 inline U32 widen(U16 v) { return (U32)_mm256_cvtepu16_epi32(v); }
 inline U16 narrow(U32 v) {
   return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));

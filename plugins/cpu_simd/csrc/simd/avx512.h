@@ -39,6 +39,14 @@ inline F32 zip_high(F32 a, F32 b) {
   return _mm512_permutex2var_ps(a, (__m512i)I32{8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31}, b);
 }
 
+inline F32 zip_quads_low(F32 a, F32 b) { return _mm512_unpacklo_ps(a, b); }
+inline F32 zip_quads_high(F32 a, F32 b) { return _mm512_unpackhi_ps(a, b); }
+template <class Source>
+inline F32 read_quads(Source source) {
+  const F32 two = _mm512_insertf32x4(_mm512_castps128_ps512(read_as<Quad>(source(0))), read_as<Quad>(source(1)), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(two, read_as<Quad>(source(2)), 2), read_as<Quad>(source(3)), 3);
+}
+
 inline U32 widen(U16 v) { return (U32)_mm512_cvtepu16_epi32(v); }
 inline U16 narrow(U32 v) { return _mm512_cvtepi32_epi16((__m512i)v); }
 inline F32 from_half(U16 v) { return _mm512_cvtph_ps(v); }

@@ -20,6 +20,13 @@ inline F32 swap_pairs(F32 v) { return vrev64q_f32(v); }
 inline F32 zip_low(F32 a, F32 b) { return vzip1q_f32(a, b); }
 inline F32 zip_high(F32 a, F32 b) { return vzip2q_f32(a, b); }
 
+inline F32 zip_quads_low(F32 a, F32 b) { return zip_low(a, b); }
+inline F32 zip_quads_high(F32 a, F32 b) { return zip_high(a, b); }
+template <class Source>
+inline F32 read_quads(Source source) {
+  return read_as<F32>(source(0));
+}
+
 inline U32 widen(U16 v) { return vmovl_u16(v); }
 inline U16 narrow(U32 v) { return vmovn_u32(v); }
 inline F32 from_half(U16 v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }

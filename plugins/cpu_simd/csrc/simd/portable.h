@@ -28,6 +28,14 @@ inline F32 swap_pairs(F32 v) { return F32{v[1], v[0], v[3], v[2]}; }
 inline F32 zip_low(F32 a, F32 b) { return F32{a[0], b[0], a[1], b[1]}; }
 inline F32 zip_high(F32 a, F32 b) { return F32{a[2], b[2], a[3], b[3]}; }
 
+// A vector is made of quads, of four lanes each. These zip within each quad, and read quad i from source(i).
+inline F32 zip_quads_low(F32 a, F32 b) { return zip_low(a, b); }
+inline F32 zip_quads_high(F32 a, F32 b) { return zip_high(a, b); }
+template <class Source>
+inline F32 read_quads(Source source) {
+  return read_as<F32>(source(0));
+}
+
 // Between packed 16-bit values and one per lane. Narrowing is given values that fit.
 inline U32 widen(U16 v) { return __builtin_convertvector(v, U32); }
 inline U16 narrow(U32 v) { return __builtin_convertvector(v, U16); }
