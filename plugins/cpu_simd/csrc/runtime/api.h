@@ -120,6 +120,8 @@ class Call {
 // with a `work` of zero.
 using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end, Arena& scratch);
 void run_ranges(int64_t count, double work, RangeFunction function, const void* context);
+// Among how many threads run_ranges would share such a job. It needs the GIL.
+int threads_for(double work);
 
 // Whether a job that reads and writes this many bytes would push its own output out of the caches.
 bool exceeds_caches(double bytes);

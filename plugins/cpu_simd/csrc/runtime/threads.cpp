@@ -48,6 +48,13 @@ void watch_for_forks() {
   if (pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0) throw std::bad_alloc();
 }
 
+int threads_for([[maybe_unused]] double work) {
+#ifdef _OPENMP
+  if (work >= kLargeWork) return thread_count();
+#endif
+  return 1;
+}
+
 void run_ranges(int64_t count, double work, RangeFunction function, const void* context) {
   if (count <= 0) return;
   if (work < kLargeWork) {

@@ -173,6 +173,8 @@ View Call::output(DType dtype, int rank, const int64_t* shape) {
 
 View Call::output_like(const View& view) { return output(view.dtype, view.rank, view.shape); }
 
+int threads_for(double) { return kThreads; }
+
 // Even the smallest job is split, so that small cases have several ranges.
 void run_ranges(int64_t count, double, RangeFunction function, const void* context) {
   for (int share = kThreads - 1; share >= 0; --share) {
