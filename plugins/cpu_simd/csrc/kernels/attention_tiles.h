@@ -1,7 +1,8 @@
-// The inner loops of attention: register-blocked products, and the steps of an online softmax.
+// The inner loops of attention: register-blocked products, and the steps of a softmax.
 #pragma once
 
 #include "kernels/kernel.h"
+#include "simd/columns.h"
 #include "simd/math.h"
 
 namespace kc {
@@ -101,81 +102,75 @@ __attribute__((noinline)) void score_panel(const float* queries, Matrix keys, in
   for (; key < count; key += 4) score_keys<4, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
 }
 
-// scores[row][key] from queries[row][feature], four keys at a time. For each, `coming_bytes` are fetched.
+// scores[row][key] from queries[row][feature], for two vectors of keys at least. For each key, `coming_bytes` are fetched.
 template <int Rows, class T>
 __attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int count, int64_t dim, float* scores,
                                           int pitch, Matrix coming, int64_t coming_bytes) {
-  for (int key = 0; key < count; key += 4) {
-    const T* rows[4];
+  constexpr int kKeys = 2 * kLanes, kLines = kKeys * Columns<T>::kCount * sizeof(T) / 64;  // that a step reads
+  const auto score = [&](int key, auto matrix, auto each_step) KC_INLINE {
+    F32 sums[Rows][2] = {};
+    add_columns<T>(matrix, dim, queries, dim, sums, each_step);
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) rows[i] = keys.row<T>(smaller(key + i, count - 1));
-    const int64_t taken = smaller(4, count - key);
-    if (coming.step == coming_bytes)
-      for (int64_t byte = 0; byte < taken * coming_bytes; byte += 64) prefetch(coming.data, key * coming.step + byte);
-    else
-      for (int i = key; i < key + taken; ++i)
-        for (int64_t byte = 0; byte < coming_bytes; byte += 64) prefetch(coming.data, i * coming.step + byte);
-    F32 sums[Rows][4] = {};
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      F32 query[Rows];
-#pragma GCC unroll 4
-      for (int r = 0; r < Rows; ++r) query[r] = load(queries + r * dim + d);
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) {
-        const F32 features = load(rows[i] + d);
-#pragma GCC unroll 4
-        for (int r = 0; r < Rows; ++r) sums[r][i] = mul_add(features, query[r], sums[r][i]);
-      }
-    }
-#pragma GCC unroll 4
-    for (int r = 0; r < Rows; ++r)
-      write_as(scores + r * pitch + key, sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+    for (int r = 0; r < Rows; ++r) store_two(scores + r * pitch + key, sums[r][0], sums[r][1], false);
+  };
+  if (count < kKeys) return score(0, FewerRows<kKeys>(keys.data, keys.step, count), [] {});
+  // Adjacent rows are fetched as one run. Others have their lines fetched one after another, from kLines rows a step.
+  const bool dense = coming.step == coming_bytes && dim;
+  const int64_t stride = dense ? ceil_div(kKeys * coming_bytes * Columns<T>::kCount, dim * kLines) : coming.step;
+  for (int next = 0; next < count; next += kKeys) {
+    const int key = smaller(next, count - kKeys);
+    const char* ahead = coming.from(key).data;
+    int rows_left = dense ? -1 : kKeys;
+    score(key, EvenRows<kKeys>(keys.from(key).data, keys.step), [&]() KC_INLINE {
+#pragma GCC unroll 8
+      for (int i = 0; i < kLines; ++i) prefetch(ahead, i * stride);
+      ahead += kLines * stride;
+      if (!(rows_left -= kLines)) rows_left = kKeys, ahead += smaller(64, coming_bytes) - kKeys * stride;
+    });
   }
 }
 
-// Some rows' share of a block of keys: totals[row] = totals[row] * decay[row] + sum of weight(row, key) * values[key].
+// Some rows' share of some keys: weight(row, key) * values[key] is added to totals[row] for each key in turn.
 struct Mixture {
   const float* weights;
   int row_step, key_step;
   int count;
-  const float* decay;
   float* totals;
   int64_t width;  // of a row of totals: whole vectors
 };
 
 template <int Rows, int Vectors, class T, bool Fetch>
 __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t column, Matrix values, Matrix coming) {
-  F32 sums[Rows][Vectors] = {};
+  float* const totals = mixture.totals + row * mixture.width + column;
+  const int64_t width = mixture.width;
+  F32 sums[Rows][Vectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) sums[r][j] = load(totals + r * width + j * kLanes);
   const int64_t row_step = Fetch ? mixture.row_step : 1, key_step = Fetch ? 1 : mixture.key_step;
   const float* weights = mixture.weights + row * row_step;
   const int64_t count = mixture.count;
 #pragma GCC unroll 2
   for (int64_t key = 0; key < count; ++key) {
     if constexpr (Fetch)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (size_t byte = 0; byte < Vectors * kLanes * sizeof(T); byte += 64)
         prefetch(coming.data, key * coming.step + byte);
     F32 weight[Rows];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * row_step + key * key_step]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
       const F32 value = load(values.row<T>(key) + column + j * kLanes);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) sums[r][j] = mul_add(value, weight[r], sums[r][j]);
     }
   }
-  float* const totals = mixture.totals + row * mixture.width + column;
-  const int64_t width = mixture.width;
-#pragma GCC unroll 4
-  for (int r = 0; r < Rows; ++r) {
-    const F32 decay = splat(mixture.decay[row + r]);
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) {
-      float* total = totals + r * width + j * kLanes;
-      store(total, mul_add(load(total), decay, sums[r][j]));
-    }
-  }
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) store(totals + r * width + j * kLanes, sums[r][j]);
 }
 
 // With `Fetch`, a row's weights are adjacent and `coming` is fetched meanwhile. Without, a key's weights are adjacent.
@@ -183,9 +178,15 @@ template <class T, bool Fetch>
 void mix(const Mixture& mixture, int rows, Matrix values, Lookahead coming = {{}, 0, 0}) {
   for (int64_t column = 0, vectors; column < mixture.width; column += vectors * kLanes) {
     vectors = (mixture.width - column) / kLanes;
-    vectors = vectors >= 4 ? 4 : vectors >= 2 ? 2 : 1;
+    // With four chains, a single row would wait for each product.
+    vectors = Fetch && rows == 1 && vectors >= 8 ? 8 : vectors >= 4 ? 4 : vectors >= 2 ? 2 : 1;
     const int bytes =
         Fetch ? static_cast<int>(vectors * kLanes * sizeof(T) + row_groups(rows) - 1) / row_groups(rows) : 0;
+    if constexpr (Fetch)
+      if (vectors == 8) {
+        mix_tile<1, 8, T, Fetch>(mixture, 0, column, values, coming.share(bytes));
+        continue;
+      }
     for_row_groups(rows, [&](int row, auto size) KC_INLINE {
       constexpr int kRows = decltype(size)::value;
       const auto tile = vectors == 4   ? mix_tile<kRows, 4, T, Fetch>
@@ -250,16 +251,29 @@ inline F32 peak_of(const float* scores, int count, int step, F32 floor) {
   return max_of(even, odd);
 }
 
-// Turns those scores into weights, and returns their sum.
-inline F32 weigh(float* scores, int count, int step, F32 peak) {
-  F32 sum = {};
-#pragma GCC unroll 2
+// Turns those scores into weights, and adds each in turn to `sum`.
+KC_INTERLEAVED inline F32 weigh(const float* scores, float* weights, int count, int step, F32 peak, F32 sum) {
+#pragma GCC unroll 4
   for (int i = 0; i < count; ++i) {
     const F32 weight = weight_of(load(scores + i * step) - peak);
-    store(scores + i * step, weight);
+    store(weights + i * step, weight);
     sum += weight;
   }
   return sum;
+}
+
+// The same sums, for rows whose weights are adjacent.
+template <int Rows>
+KC_INLINE inline void add_weights(const float* weights, int pitch, int count, float* sums) {
+  float own[Rows];
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) own[r] = sums[r];
+#pragma GCC unroll 4
+  for (int i = 0; i < count; ++i)
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r) own[r] += weights[r * pitch + i];
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) sums[r] = own[r];
 }
 
 }  // namespace tiles

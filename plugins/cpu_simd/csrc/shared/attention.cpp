@@ -1,8 +1,14 @@
-// Attention by online softmax over blocks of keys.
+// Attention in two passes over blocks of keys: all of a row's scores and their peak, then its weights and values.
+//
+// A row's bits depend only on its query and on the keys and values that it sees, in their order. A score is one chain
+// over the features. Weights, and weights times values, are chains over the keys, which a weight of zero leaves as they
+// are, and which start afresh after each kRun other weights. So blocks, panels and tasks may be cut anywhere.
 //
 // The query heads that share a key head are rows of one problem, so a key is read once for all of them. Many rows are
-// scored a panel at a time against float32 copies of the keys; a few are scored by dot products with the keys in place.
+// scored a panel at a time against float32 copies of the keys; a few are scored against the keys in place.
 #include "kernels/attention.h"
+
+#include <sched.h>
 
 #include "kernels/attention_tiles.h"
 
@@ -14,7 +20,10 @@ namespace tiles {
 constexpr int kBlock = 64;               // keys
 constexpr int kPitch = kBlock + kLanes;  // of a row of scores or biases, with room for a last vector
 constexpr int kTaskRows = 128;           // enough to repay the copy of a block, and few enough to stay in cache
-constexpr int64_t kWantedTasks = 32;     // not the number of threads, so that results do not depend on it
+constexpr int kRun = 1024;               // weights in a chain, so that its error does not grow with the keys
+constexpr int kSlice = 32;               // columns of the values: the least that a thread takes
+constexpr int64_t kWantedTasks = 16;
+constexpr int64_t kMostScores = 1 << 20;  // of a task, unless one panel has more
 constexpr float kNoPeak = -__FLT_MAX__;  // finite, so that a hidden score minus it is not NaN
 
 inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -25,6 +34,29 @@ struct Span {
 
   int64_t size() const { return end - begin; }
   Span within(Span other) const { return {larger(begin, other.begin), smaller(end, other.end)}; }
+};
+
+inline Span part_of(int64_t count, int64_t part, int64_t parts) {
+  return {count * part / parts, count * (part + 1) / parts};
+}
+
+// Rows that are worth prefetching. No other memory is: a prefetch from a page that was never touched is slow.
+struct Coming {
+  Matrix rows;
+  int64_t count, bytes;
+
+  Coming(const View& view, Matrix all, Span keys)
+      : rows(all.from(keys.begin)),
+        count(keys.size()),
+        bytes(view.strides[3] == (view.dtype == kF32 ? 4 : 2) ? view.shape[3] * view.strides[3] : 0) {}
+
+  bool covers(int64_t other_count, int64_t other_bytes) const { return count >= other_count && bytes >= other_bytes; }
+
+  void fetch(int64_t part = 0, int64_t parts = 1) const {
+    const Span these = part_of(count, part, parts);
+    for (int64_t row = these.begin; row < these.end; ++row)
+      for (int64_t byte = 0; byte < bytes; byte += 64) prefetch(rows.data, row * rows.step + byte);
+  }
 };
 
 template <class T>
@@ -54,16 +86,23 @@ inline void copy_rows(const View& view, const char* source, int64_t rows, int64_
   });
 }
 
-// How the work is cut into tasks: by key head, by rows and, where that makes too few, by parts of the keys.
+// The scores of a panel, or of all of a few rows, for a block of keys. They follow this header.
+struct alignas(64) Tile {
+  float peaks[kPanel];
+  Span seen;  // the keys that have scores: no row sees the others
+
+  float* scores() { return reinterpret_cast<float*>(this + 1); }
+};
+
+// How the work is cut. A task is some rows of a key head.
 struct Plan : Attention {
   explicit Plan(const Attention& given) : Attention(given) {
     const int64_t heads = q.shape[0] * k.shape[1];
-    while (task_rows > 2 * kPanel && heads * ceil_div(rows, task_rows) < kWantedTasks / 2) task_rows /= 2;
+    while (task_rows > 2 * kPanel && heads * ceil_div(rows, task_rows) < kWantedTasks) task_rows /= 2;
+    while (task_rows > kPanel && task_rows * widest() > kMostScores) task_rows /= 2;
     row_blocks = ceil_div(rows, task_rows);
-    const int64_t others = heads * row_blocks, shortest = rows < kPanel ? 2 * kBlock : 8 * kBlock;
-    part_keys = larger(shortest, ceil_div(reach.size(), kBlock * ceil_div(kWantedTasks, others)) * kBlock);
-    parts = larger(1, ceil_div(reach.size(), part_keys));
-    tasks = others * parts;
+    tasks = heads * row_blocks;
+    blocks = larger(1, ceil_div(widest(), kBlock));
   }
 
   // The keys that causality and the window leave to a query.
@@ -72,11 +111,37 @@ struct Plan : Attention {
     return {window && window < after ? after - window : 0, causal ? after : keys};
   }
 
+  // The most keys that a task's rows reach.
+  int64_t widest() const { return smaller(keys - band(0).begin, window && causal ? window + task_rows : keys); }
+
   const int64_t queries = q.shape[2], keys = k.shape[2], group = q.shape[1] / k.shape[1];
-  const int64_t dim = whole_vectors(q.shape[3]), width = whole_vectors(v.shape[3]);
+  const int64_t dim = ceil_div(whole_vectors(q.shape[3]), 8) * 8, width = whole_vectors(v.shape[3]);
   const int64_t rows = queries * group;  // of a key head; row r is query r / group
-  const Span reach = {band(0).begin, keys};
-  int64_t task_rows = kTaskRows, row_blocks, part_keys, parts, tasks;
+  int64_t task_rows = kTaskRows, row_blocks, tasks, blocks;
+};
+
+// The tiles of some tasks, each of `rows` rows at most.
+class Tiles {
+ public:
+  Tiles(const Plan& plan, int64_t rows, int64_t tasks, Arena& scratch)
+      : panels_(ceil_div(smaller(rows, plan.task_rows), kPanel)),
+        bytes_(sizeof(Tile) + ceil_div(rows < kPanel ? rows * kPitch : kPanel * kBlock, 16) * 64),
+        task_bytes_(plan.blocks * panels_ * bytes_),
+        data_(static_cast<char*>(scratch.take(tasks, task_bytes_))) {}
+
+  Tiles of_task(int64_t task) const {
+    Tiles own = *this;
+    own.data_ += task * task_bytes_;
+    return own;
+  }
+
+  Tile& at(int64_t block, int row) const {
+    return *reinterpret_cast<Tile*>(data_ + (block * panels_ + row / kPanel) * bytes_);
+  }
+
+ private:
+  int64_t panels_, bytes_, task_bytes_;
+  char* data_;
 };
 
 // A query of a query head. `key_head` counts through all samples, and `row` through the plan's rows.
@@ -99,113 +164,119 @@ struct Row {
   int64_t sample, head, group, query, member;
 };
 
-// One thread's memory, and the state of the rows that it is working on.
-class Worker {
+// The rows of a task, and the keys that they reach.
+struct Task {
+  Task(const Plan& plan, const Row& first, int rows)
+      : first(first),
+        rows(rows),
+        reach{plan.band(first.query).begin, plan.band(first.query + (first.member + rows - 1) / plan.group).end},
+        keys{address(plan.k, first.sample, first.head, 0), plan.k.strides[2]},
+        values{address(plan.v, first.sample, first.head, 0), plan.v.strides[2]} {}
+
+  // The last rows see the most keys, and a long task is better begun early.
+  static Task at(const Plan& plan, int64_t index) {
+    const int64_t row = (plan.row_blocks - 1 - index % plan.row_blocks) * plan.task_rows;
+    return {plan, Row(plan, index / plan.row_blocks, row), static_cast<int>(smaller(plan.task_rows, plan.rows - row))};
+  }
+
+  int64_t blocks() const { return ceil_div(larger(0, reach.size()), kBlock); }
+  Span block(int64_t index) const {
+    return reach.within({reach.begin + index * kBlock, reach.begin + (index + 1) * kBlock});
+  }
+
+  // What is read after block `index` of the keys: the next one, or the first of the values.
+  Coming after_keys(const Plan& plan, int64_t index) const {
+    return index + 1 < blocks() ? Coming(plan.k, keys, block(index + 1)) : Coming(plan.v, values, block(0));
+  }
+  Coming after_values(const Plan& plan, int64_t index, const Task* next) const {
+    if (index + 1 < blocks() || !next) return {plan.v, values, block(index + 1)};
+    return {plan.k, next->keys, next->block(0)};
+  }
+
+  Row first;
+  int rows;
+  Span reach;
+  Matrix keys, values;
+};
+
+// Some columns of a block of keys or values, as float32.
+class BlockCopy {
  public:
-  Worker(const Plan& plan, int64_t rows, Arena& scratch) : plan_(plan), scratch_(scratch), in_panels_(rows >= kPanel) {
+  // An odd number of cache lines spreads the rows over the cache's sets.
+  BlockCopy(const View& view, bool always, Arena& scratch) : view_(view), pitch_((ceil_div(view.shape[3], 16) | 1) * 16) {
+    if (!always && view.strides[3] == (view.dtype == kF32 ? 4 : 2) && view.shape[3] % kWhole == 0) return;
+    data_ = take<float>(scratch, (kBlock + 8) * pitch_);
+    __builtin_memset(data_, 0, (kBlock + 8) * pitch_ * sizeof(float));
+  }
+
+  bool is_needless() const { return !data_; }
+
+  // The rows from `key` on. Those of `block` are copied, unless they are the last ones that were.
+  Matrix from(int64_t key, Matrix source, Span block, Span columns) {
+    if (!copied_)
+      copy_rows(view_, source.from(block.begin).data + columns.begin * view_.strides[3], block.size(), columns.size(),
+                data_, pitch_);
+    copied_ = true;
+    return Matrix{reinterpret_cast<char*>(data_), pitch_ * 4}.from(key - block.begin);
+  }
+
+  void forget() { copied_ = false; }
+
+ private:
+  static constexpr int kWhole = kLanes < 8 ? 8 : kLanes;
+
+  const View& view_;
+  const int64_t pitch_;
+  float* data_ = nullptr;
+  bool copied_ = false;
+};
+
+// The first pass, on one thread.
+class Scorer {
+ public:
+  Scorer(const Plan& plan, int64_t rows, Arena& scratch)
+      : plan_(plan), in_panels_(rows >= kPanel), copy_(plan.k, in_panels_, scratch) {
     const int64_t held = in_panels_ ? ceil_div(smaller(rows, plan.task_rows), kPanel) * kPanel : rows;
     queries_ = take<float>(scratch, held * plan.dim);
-    totals_ = take<float>(scratch, held * plan.width);
-    scores_ = take<float>(scratch, smaller(held, kPanel) * (kPitch + 8));
+    staging_ = in_panels_ ? take<float>(scratch, kLanes * plan.dim) : queries_;
+    __builtin_memset(staging_, 0, (in_panels_ ? kLanes : rows) * plan.dim * sizeof(float));
     if (plan.mask.data) biases_ = take<float>(scratch, smaller(held, kPanel) * kPitch);
-    if (in_panels_) staging_ = take<float>(scratch, kLanes * plan.dim);
   }
 
-  // A part's result for a row is `width` totals, then their peak and their weights' sum in a vector of their own.
-  static int64_t partial_size(const Plan& plan) { return plan.width + kLanes; }
-
-  void run(int64_t task, float* partials) {
-    const int64_t part = task % plan_.parts, block = task / plan_.parts % plan_.row_blocks;
-    // The last rows see the most keys, and a long task is better begun early.
-    const int64_t first = (plan_.row_blocks - 1 - block) * plan_.task_rows;
-    const int64_t begin = plan_.reach.begin + part * plan_.part_keys;
-    const int64_t head = task / plan_.parts / plan_.row_blocks;
-    Row row(plan_, head, first);
-    accumulate(row, smaller(plan_.task_rows, plan_.rows - first), {begin, begin + plan_.part_keys});
-    for (int r = 0; r < rows_; ++r, row.advance()) {
-      float* totals = totals_ + r * plan_.width;
-      if (plan_.parts == 1) {
-        finish(row, totals, sums_[r]);
-        continue;
+  __attribute__((noinline)) void run(const Task& task, Span blocks, const Tiles& tiles) {
+    begin_rows(task.first, task.rows);
+    for (int64_t index = blocks.begin; index < smaller(blocks.end, task.blocks()); ++index) {
+      const Span block = task.block(index);
+      const Coming coming = task.after_keys(plan_, index);
+      copy_.forget();
+      for (int row = 0; row < task.rows; row += kPanel) {
+        const int count = smaller(kPanel, task.rows - row);
+        Tile& tile = tiles.at(index, row);
+        tile.seen = block.within({bands_[row].begin, bands_[row + count - 1].end});
+        if (tile.seen.size() > 0 && biases_) tile.seen = read_mask(row, count, tile.seen);
+        if (tile.seen.size() <= 0) continue;
+        if (!in_panels_) {
+          step_rows(task, block, tile, coming);
+          continue;
+        }
+        const Matrix keys = copy_.from(tile.seen.begin, task.keys, block, {0, plan_.k.shape[3]});
+        coming.fetch(row / kPanel, ceil_div(task.rows, kPanel));
+        step_panel(row, count, keys, tile);
       }
-      float* partial = partials + ((head * plan_.rows + first + r) * plan_.parts + part) * partial_size(plan_);
-      __builtin_memcpy(partial, totals, plan_.width * sizeof(float));
-      partial[plan_.width] = peaks_[r];
-      partial[plan_.width + 1] = sums_[r];
     }
-  }
-
-  // `row` counts through all key heads.
-  void merge(int64_t row, const float* partials) {
-    const int64_t size = partial_size(plan_), width = plan_.width;
-    const float *first = partials + row * plan_.parts * size, *last = first + plan_.parts * size;
-    float peak = kNoPeak, sum = 0;
-    for (const float* part = first; part < last; part += size) peak = part[width] > peak ? part[width] : peak;
-    __builtin_memset(totals_, 0, width * sizeof(float));
-    for (const float* part = first; part < last; part += size) {
-      const F32 weight = weight_of(splat(part[width] - peak));
-      sum += weight[0] * part[width + 1];
-      for (int64_t i = 0; i < width; i += kLanes)
-        store(totals_ + i, mul_add(load(part + i), weight, load(totals_ + i)));
-    }
-    finish(Row(plan_, row / plan_.rows, row % plan_.rows), totals_, sum);
   }
 
  private:
-  void finish(const Row& row, const float* totals, float sum) {
-    F32 probe = {};
-    for (int64_t i = 0; i < plan_.width; i += kLanes) probe += load(totals + i) * 0.f;
-    if (sum_lanes(probe) != 0 && sum == sum) {
-      // A weight of zero times a hidden value that is not finite is NaN. The row is done again without such values.
-      if (!careful_) careful_ = new (Place{take<Worker>(scratch_, 1)}) Worker(plan_, 1, scratch_);
-      careful_->clears_hidden_ = true;
-      careful_->accumulate(row, 1, plan_.reach);
-      totals = careful_->totals_;
-      sum = careful_->sums_[0];
-    }
-    const F32 factor = splat(sum == 0 ? 0.f : 1 / sum);
-    with_float_type(plan_.out.dtype, [&](auto element) {
-      auto* out = reinterpret_cast<decltype(element)*>(row.in(plan_.out));
-      for_each_vector(plan_.v.shape[3],
-                      [=](int64_t i, auto lanes) KC_INLINE { store(out + i, load(totals + i) * factor, lanes); });
-    });
-  }
-
-  __attribute__((noinline)) void accumulate(const Row& first, int rows, Span part) {
-    begin_rows(first, rows);
-    const Span keys = part.within({bands_[0].begin, bands_[rows - 1].end});
-    for (int64_t key = keys.begin; key < keys.end; key += kBlock) {
-      block_ = keys.within({key, key + kBlock});
-      copied_ = false;
-      for (int row = 0; row < rows; row += kPanel) {
-        const int count = smaller(kPanel, rows - row);
-        Span seen = block_.within({bands_[row].begin, bands_[row + count - 1].end});
-        if (seen.size() > 0 && biases_) seen = read_mask(row, count, seen);
-        if (seen.size() <= 0) continue;
-        if (in_panels_)
-          step_panel(row, count, seen);
-        else
-          step_rows(seen);
-      }
-    }
-  }
-
   void begin_rows(Row row, int rows) {
     const int64_t dim = plan_.dim;
     const int lanes = in_panels_ ? ceil_div(rows, kPanel / 2) * (kPanel / 2) : rows;
-    rows_ = rows;
-    keys_ = {address(plan_.k, row.sample, row.head, 0), plan_.k.strides[2]};
-    values_ = {address(plan_.v, row.sample, row.head, 0), plan_.v.strides[2]};
-    __builtin_memset(totals_, 0, rows * plan_.width * sizeof(float));
     const float* staged[kLanes];
     // Lanes beyond the last row repeat it.
     for (int r = 0; r < lanes; ++r) {
       if (r && r < rows) row.advance();
-      peaks_[r] = kNoPeak;
-      sums_[r] = 0;
       bands_[r] = plan_.band(row.query);
       if (biases_) masks_[r] = row.in(plan_.mask);
-      float* query = in_panels_ ? staging_ + r % kLanes * dim : queries_ + r * dim;
+      float* query = staging_ + (in_panels_ ? r % kLanes : r) * dim;
       copy_rows(plan_.q, row.in(plan_.q), 1, plan_.q.shape[3], query, 0, plan_.scale);
       staged[r % kLanes] = query;
       if (!in_panels_ || r % kLanes != kLanes - 1) continue;
@@ -259,24 +330,6 @@ class Worker {
       for (int i = 0; i < count; ++i) write_as<uint32_t>(biases + i, bias(flags[i * stride]));
   }
 
-  // The block's keys and values as float32, from the start of `seen`.
-  void copy_block(Span seen, Matrix& keys, Matrix& values) {
-    // An odd number of cache lines spreads the rows over the cache's sets.
-    const int64_t key_pitch = (ceil_div(plan_.dim, 16) | 1) * 16, value_pitch = (ceil_div(plan_.width, 16) | 1) * 16;
-    if (!key_copy_) {
-      key_copy_ = take<float>(scratch_, (kBlock + 8) * key_pitch);
-      value_copy_ = take<float>(scratch_, kBlock * value_pitch);
-      __builtin_memset(key_copy_, 0, (kBlock + 8) * key_pitch * sizeof(float));
-    }
-    if (!copied_) {
-      copy_rows(plan_.k, keys_.from(block_.begin).data, block_.size(), plan_.k.shape[3], key_copy_, key_pitch);
-      copy_rows(plan_.v, values_.from(block_.begin).data, block_.size(), plan_.v.shape[3], value_copy_, value_pitch);
-      copied_ = true;
-    }
-    keys = Matrix{reinterpret_cast<char*>(key_copy_), key_pitch * 4}.from(seen.begin - block_.begin);
-    values = Matrix{reinterpret_cast<char*>(value_copy_), value_pitch * 4}.from(seen.begin - block_.begin);
-  }
-
   __attribute__((noinline)) void cap(float* scores, int count, int step) const {
     const float softcap = plan_.softcap, inverse = 1 / softcap;
     for (int i = 0; i < count; ++i) store(scores + i * step, tanh(load(scores + i * step) * inverse) * softcap);
@@ -289,97 +342,275 @@ class Worker {
     for (int64_t key = larger(band.end, span.begin); key < span.end; ++key) scores[(key - span.begin) * step] = kHidden;
   }
 
-  void step_panel(int row, int rows, Span seen) {
+  void step_panel(int row, int rows, Matrix keys, Tile& tile) {
+    const Span seen = tile.seen;
     const int count = seen.size();
-    Matrix keys, values;
-    copy_block(seen, keys, values);
     const auto score = rows > kPanel / 2 ? score_panel<kPanelVectors> : score_panel<kPanelVectors / 2>;
-    score(queries_ + row * plan_.dim, keys, count, plan_.q.shape[3], scores_);
+    score(queries_ + row * plan_.dim, keys, count, plan_.q.shape[3], tile.scores());
     const bool banded = bands_[row].end < seen.end || bands_[row + rows - 1].begin > seen.begin;
-    float decay[kPanel];
     for (int lane = 0; lane < rows; lane += kLanes) {
-      float* scores = scores_ + lane;
+      float* scores = tile.scores() + lane;
       if (plan_.softcap) cap(scores, count, kPanel);
       if (has_bias_) merge_transposed(bias_rows_ + lane, count, scores, [](F32 a, F32 b) { return biased(a, b); });
       for (int r = 0; banded && r < kLanes; ++r) hide_outside(bands_[row + lane + r], seen, scores + r, kPanel);
-      const F32 before = load(peaks_ + row + lane), peak = peak_of(scores, count, kPanel, before);
-      const F32 kept = weight_of(before - peak);
-      store(decay + lane, kept);
-      store(peaks_ + row + lane, peak);
-      store(sums_ + row + lane, mul_add(load(sums_ + row + lane), kept, weigh(scores, count, kPanel, peak)));
+      store(tile.peaks + lane, peak_of(scores, count, kPanel, splat(kNoPeak)));
     }
-    mix<float, false>({scores_, 1, kPanel, count, decay, totals_ + row * plan_.width, plan_.width}, rows, values);
   }
 
-  static bool is_readable_in_place(const View& view) {
-    const int itemsize = view.dtype == kF32 ? 4 : 2;
-    return view.strides[3] == itemsize && view.shape[3] % kLanes == 0;
-  }
-
-  // Memory is kept busy throughout: values are fetched while keys are scored, and the next keys while values are mixed.
-  void step_rows(Span seen) {
-    const int count = seen.size(), vectors = ceil_div(count, kLanes);
-    const bool in_place = is_readable_in_place(plan_.k) && is_readable_in_place(plan_.v) && !clears_hidden_;
-    Matrix keys = keys_.from(seen.begin), values = values_.from(seen.begin);
-    if (!in_place) copy_block(seen, keys, values);
-    const int value_bytes = in_place ? plan_.width * plan_.v.strides[3] : 0;
-    const int share = (value_bytes + row_groups(rows_) - 1) / row_groups(rows_);
-    Lookahead coming_values(values, value_bytes, count);
+  void step_rows(const Task& task, Span block, Tile& tile, const Coming& next) {
+    const Span seen = tile.seen;
+    const int count = seen.size(), vectors = ceil_div(count, kLanes), groups = row_groups(task.rows);
+    const bool in_place = copy_.is_needless();
+    const Matrix keys =
+        in_place ? task.keys.from(seen.begin) : copy_.from(seen.begin, task.keys, block, {0, plan_.k.shape[3]});
+    const int bytes = in_place ? plan_.dim * plan_.k.strides[3] : 0, share = (bytes + groups - 1) / groups;
+    const bool overlaps = in_place && next.covers(count, bytes);
+    if (!overlaps) next.fetch();
+    Lookahead coming(overlaps ? next.rows : keys, bytes, count);
     with_float_type(in_place ? plan_.k.dtype : kF32, [&](auto element) {
-      for_row_groups(rows_, [&](int row, auto size) KC_INLINE {
+      for_row_groups(task.rows, [&](int row, auto size) KC_INLINE {
         const auto score = score_rows<decltype(size)::value, decltype(element)>;
-        score(queries_ + row * plan_.dim, keys, count, plan_.dim, scores_ + row * kPitch, kPitch,
-              coming_values.share(share), share);
+        score(queries_ + row * plan_.dim, keys, count, plan_.dim, tile.scores() + row * kPitch, kPitch,
+              coming.share(share), share);
       });
     });
-    float decay[kPanel];
-    for (int r = 0; r < rows_; ++r) {
-      float* scores = scores_ + r * kPitch;
+    for (int r = 0; r < task.rows; ++r) {
+      float* scores = tile.scores() + r * kPitch;
       if (plan_.softcap) cap(scores, vectors, kLanes);
       for (int i = 0; has_bias_ && i < count; i += kLanes)
         store(scores + i, biased(load(scores + i), load(bias_rows_[r] + i)));
       hide_outside(bands_[r], seen, scores, 1);
       store(scores + count, splat(kHidden));
-      for (int i = 0; clears_hidden_ && i < count; ++i)
-        if (scores[i] == kHidden)
-          __builtin_memset(const_cast<char*>(values.from(i).data), 0, plan_.width * sizeof(float));
-      const float peak = max_lanes(peak_of(scores, vectors, kLanes, splat(peaks_[r])));
-      decay[r] = peak == peaks_[r] ? 1 : weight_of(splat(peaks_[r] - peak))[0];
-      peaks_[r] = peak;
-      sums_[r] = sums_[r] * decay[r] + sum_lanes(weigh(scores, vectors, kLanes, splat(peak)));
+      tile.peaks[r] = max_lanes(peak_of(scores, vectors, kLanes, splat(kNoPeak)));
     }
-    const Mixture mixture = {scores_, kPitch, 1, count, decay, totals_, plan_.width};
-    // A prefetch from a page that was never touched is slow, so the last block fetches its own values again.
-    const bool more = in_place && seen.end + count <= plan_.keys && plan_.width <= plan_.dim;
-    const Lookahead coming_keys(more ? keys_.from(seen.end) : values, plan_.dim * plan_.k.strides[3], count);
-    with_float_type(in_place ? plan_.v.dtype : kF32,
-                    [&](auto element) { mix<decltype(element), true>(mixture, rows_, values, coming_keys); });
   }
 
-  // The standard library's placement new is an inline function, which kernels may not use.
-  struct Place {
-    void* memory;
-  };
-  static void* operator new(size_t, Place place) { return place.memory; }
-
   const Plan& plan_;
-  Arena& scratch_;
   const bool in_panels_;
-  float *queries_, *totals_, *scores_;
-  float *biases_ = nullptr, *staging_ = nullptr, *key_copy_ = nullptr, *value_copy_ = nullptr;
-  Worker* careful_ = nullptr;
-  bool clears_hidden_ = false;
+  BlockCopy copy_;
+  float *queries_, *staging_, *biases_ = nullptr;
 
-  int rows_;
-  Matrix keys_, values_;
-  float peaks_[kTaskRows], sums_[kTaskRows];
   Span bands_[kTaskRows];
   const char* masks_[kTaskRows];
-
-  Span block_;
-  bool copied_, has_bias_ = false;
+  bool has_bias_ = false;
   const float* bias_rows_[kPanel];
 };
+
+// The second pass, on one thread.
+class Mixer {
+ public:
+  // A careful one takes one row, and leaves out the values that are hidden from it.
+  Mixer(const Plan& plan, int64_t rows, Arena& scratch, bool careful = false)
+      : plan_(plan), in_panels_(rows >= kPanel), careful_(careful), copy_(plan.v, in_panels_ || careful, scratch) {
+    const int64_t floats = smaller(rows, plan.task_rows) * plan.width;
+    totals_ = take<float>(scratch, floats);
+    earlier_totals_ = take<float>(scratch, plan.widest() > kRun ? floats : 0);
+  }
+
+  // Writes `columns` of the task's rows. The thread's next task, if it is known, is prefetched.
+  __attribute__((noinline)) void run(const Task& task, Span columns, const Tiles& tiles, const Task* next = nullptr) {
+    begin_rows(task, columns, tiles);
+    for (int64_t index = 0; index < task.blocks(); ++index) {
+      Coming coming = task.after_values(plan_, index, next);
+      if (columns.size() < plan_.v.shape[3] && coming.bytes)
+        coming.rows.data += columns.begin * plan_.v.strides[3], coming.bytes = columns.size() * plan_.v.strides[3];
+      copy_.forget();
+      for (int row = 0; row < task.rows; row += kPanel) {
+        Tile& tile = tiles.at(index, row);
+        if (tile.seen.size() <= 0) continue;
+        if (!in_panels_) {
+          step_rows(task, task.block(index), tile, coming);
+          continue;
+        }
+        const Matrix values = copy_.from(tile.seen.begin, task.values, task.block(index), columns);
+        coming.fetch(row / kPanel, ceil_div(task.rows, kPanel));
+        if (next && !index && plan_.group == 1)
+          Coming(plan_.q, {next->first.in(plan_.q), plan_.q.strides[2]}, Span{row, row + kPanel}.within({0, next->rows}))
+              .fetch();
+        step_panel(row, smaller(kPanel, task.rows - row), tile, values);
+      }
+    }
+    with_float_type(plan_.out.dtype, [&](auto element) { finish<decltype(element)>(task); });
+  }
+
+ private:
+  void begin_rows(const Task& task, Span columns, const Tiles& tiles) {
+    columns_ = columns;
+    width_ = whole_vectors(columns.size());
+    has_runs_ = task.reach.size() > kRun;
+    __builtin_memset(totals_, 0, task.rows * width_ * sizeof(float));
+    if (has_runs_) __builtin_memset(earlier_totals_, 0, task.rows * width_ * sizeof(float));
+    for (int r = 0; r < whole_vectors(task.rows); ++r)
+      peaks_[r] = kNoPeak, sums_[r] = earlier_sums_[r] = 0, left_[r] = kRun;
+    for (int64_t index = 0; index < task.blocks(); ++index)
+      for (int r = 0; r < task.rows; r += in_panels_ ? kLanes : 1) {
+        const Tile& tile = tiles.at(index, r);
+        if (tile.seen.size() <= 0) continue;
+        if (in_panels_)
+          store(peaks_ + r, max_of(load(tile.peaks + r % kPanel), load(peaks_ + r)));
+        else
+          peaks_[r] = max_of<float>(tile.peaks[r], peaks_[r]);
+      }
+  }
+
+  // Calls add(first key, keys) on pieces of `count` keys, within which no row's run ends. It counts down `left_`.
+  template <class Add>
+  KC_INLINE void in_runs(int row, int rows, int count, Add add) {
+    for (int key = 0, keys; key < count; key += keys) {
+      keys = count - key;
+      for (int r = row; has_runs_ && r < row + rows; ++r) keys = smaller(keys, left_[r]);
+      add(key, keys);
+      for (int r = row; has_runs_ && r < row + rows; ++r)
+        if (!left_[r]) end_run(r);
+    }
+  }
+
+  void end_run(int row) {
+    float *totals = totals_ + row * width_, *earlier = earlier_totals_ + row * width_;
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      store(earlier + i, load(earlier + i) + load(totals + i));
+      store(totals + i, F32{});
+    }
+    earlier_sums_[row] += sums_[row];
+    sums_[row] = 0;
+    left_[row] = kRun;
+  }
+
+  void step_panel(int row, int rows, Tile& tile, Matrix values) {
+    in_runs(row, rows, tile.seen.size(), [&](int key, int keys) KC_INLINE {
+      for (int lane = 0; lane < rows; lane += kLanes) {
+        float* sums = sums_ + row + lane;
+        const float* scores = tile.scores() + key * kPanel + lane;
+        store(sums, weigh(scores, weights_ + lane, keys, kPanel, load(peaks_ + row + lane), load(sums)));
+        if (!has_runs_) continue;
+        I32 left = read_as<I32>(left_ + row + lane);
+        for (int i = 0; i < keys; ++i) left += (I32)load(weights_ + i * kPanel + lane) > 0;
+        write_as(left_ + row + lane, left);
+      }
+      mix<float, false>({weights_, 1, kPanel, keys, totals_ + row * width_, width_}, rows, values.from(key));
+    });
+  }
+
+  void step_rows(const Task& task, Span block, Tile& tile, const Coming& next) {
+    const Span seen = tile.seen;
+    const int count = seen.size();
+    const bool in_place = copy_.is_needless();
+    const Matrix own = {task.values.data + columns_.begin * plan_.v.strides[3], task.values.step};
+    const Matrix values = in_place ? own.from(seen.begin) : copy_.from(seen.begin, task.values, block, columns_);
+    for (int i = 0; careful_ && i < count; ++i)
+      if (tile.scores()[i] == kHidden)
+        __builtin_memset(const_cast<char*>(values.from(i).data), 0, width_ * sizeof(float));
+    for (int r = 0; r < task.rows; ++r)
+      weigh(tile.scores() + r * kPitch, weights_ + r * kPitch, ceil_div(count, kLanes), kLanes, splat(peaks_[r]), F32{});
+    const bool overlaps = in_place && next.covers(count, width_ * plan_.v.strides[3]);
+    if (!overlaps) next.fetch();
+    const Matrix coming = overlaps ? next.rows : values;
+    in_runs(0, task.rows, count, [&](int key, int keys) KC_INLINE {
+      for_row_groups(task.rows, [&](int row, auto size) KC_INLINE {
+        add_weights<decltype(size)::value>(weights_ + row * kPitch + key, kPitch, keys, sums_ + row);
+      });
+      for (int r = 0; has_runs_ && r < task.rows; ++r) {
+        int counted = 0;
+        for (int i = 0; i < keys; ++i) counted += read_as<int32_t>(weights_ + r * kPitch + key + i) > 0;
+        left_[r] -= counted;
+      }
+      with_float_type(in_place ? plan_.v.dtype : kF32, [&](auto element) {
+        mix<decltype(element), true>({weights_ + key, kPitch, 1, keys, totals_, width_}, task.rows, values.from(key),
+                                     {coming.from(key), width_ * int64_t{sizeof element}, keys});
+      });
+    });
+  }
+
+  template <class Out>
+  void finish(const Task& task) {
+    Row row = task.first;
+    for (int r = 0; r < task.rows; ++r, row.advance()) {
+      const float *totals = totals_ + r * width_, *earlier = has_runs_ ? earlier_totals_ + r * width_ : nullptr;
+      const float sum = earlier_sums_[r] + sums_[r], factor = sum == 0 ? 0.f : 1 / sum;
+      Out* out = reinterpret_cast<Out*>(row.in(plan_.out)) + columns_.begin;
+      F32 probe = {};
+      for_each_vector(columns_.size(), [&](int64_t i, auto lanes) KC_INLINE {
+        const F32 total = (earlier ? load(earlier + i) : F32{}) + load(totals + i);
+        probe += total * 0.f;
+        store(out + i, total * factor, lanes);
+      });
+      if (sum_lanes(probe) != 0 && sum == sum && !careful_) redo(row);
+    }
+  }
+
+  // A weight of zero times a hidden value that is not finite is NaN. The row is done again without such values.
+  __attribute__((cold, noinline)) void redo(const Row& row) const {
+    Arena scratch;
+    const Task task(plan_, row, 1);
+    const Tiles tiles(plan_, 1, 1, scratch);
+    Scorer(plan_, 1, scratch).run(task, {0, plan_.blocks}, tiles);
+    Mixer(plan_, 1, scratch, true).run(task, columns_, tiles);
+  }
+
+  const Plan& plan_;
+  const bool in_panels_, careful_;
+  BlockCopy copy_;
+  float *totals_, *earlier_totals_;  // of each row's present run, and of those before it
+
+  Span columns_;
+  int64_t width_;  // of a row of totals
+  bool has_runs_;
+  alignas(64) float weights_[kPanel * kPitch];
+  float peaks_[kTaskRows], sums_[kTaskRows], earlier_sums_[kTaskRows];
+  int32_t left_[kTaskRows];  // weights other than zero until a row's run ends
+};
+
+inline int64_t take_turn(int64_t& taken) { return __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED); }
+
+// For tasks that are too few to keep the threads evenly busy. Threads take all the first passes in turn, and then the
+// second ones. If there are more threads than tasks, first passes are cut by keys and second ones by columns.
+void attend_in_passes(const Plan& plan, int threads, double work, Arena& scratch) {
+  const Tiles tiles(plan, plan.rows, plan.tasks, scratch);
+  const int64_t columns = plan.v.shape[3], slices = ceil_div(columns, kSlice), wanted = ceil_div(threads, plan.tasks);
+  const int64_t key_parts = smaller(wanted, plan.blocks), column_parts = smaller(wanted, slices);
+  const int64_t first_passes = plan.tasks * key_parts, jobs = first_passes + plan.tasks * column_parts;
+  int64_t taken = 0, *scored = take<int64_t>(scratch, plan.tasks);
+  __builtin_memset(scored, 0, plan.tasks * sizeof *scored);
+  parallel_for(threads, work, [&](int64_t, int64_t, Arena& own) {
+    // Whatever can fail comes before the first job, since other threads may wait for that.
+    Scorer scorer(plan, plan.rows, own);
+    Mixer mixer(plan, plan.rows, own);
+    int64_t job;
+    while ((job = take_turn(taken)) < first_passes) {
+      const int64_t task = job / key_parts;
+      scorer.run(Task::at(plan, task), part_of(plan.blocks, job % key_parts, key_parts), tiles.of_task(task));
+      __atomic_fetch_add(scored + task, 1, __ATOMIC_RELEASE);
+    }
+    for (; job < jobs; job = take_turn(taken)) {
+      const int64_t task = (job - first_passes) / column_parts;
+      const Span these = part_of(slices, (job - first_passes) % column_parts, column_parts);
+      for (int tries = 0; __atomic_load_n(scored + task, __ATOMIC_ACQUIRE) < key_parts;)
+        tries < 4096 ? ++tries : sched_yield();
+      const Span own_columns = {these.begin * kSlice, smaller(these.end * kSlice, columns)};
+      mixer.run(Task::at(plan, task), own_columns, tiles.of_task(task));
+    }
+  });
+}
+
+void attend_in_tasks(const Plan& plan, int threads, double work) {
+  // Panels' tasks differ in length, so threads take a few at a time as they go. The others stream through adjacent keys.
+  const bool in_turn = plan.rows >= kPanel;
+  const int64_t bite = larger(1, plan.tasks / (16 * threads));
+  int64_t taken = 0;
+  parallel_for(plan.tasks, work, [&](int64_t begin, int64_t end, Arena& own) {
+    const Tiles tiles(plan, plan.rows, 1, own);
+    Scorer scorer(plan, plan.rows, own);
+    Mixer mixer(plan, plan.rows, own);
+    do {
+      if (in_turn) end = smaller(plan.tasks, (begin = take_turn(taken) * bite) + bite);
+      for (; begin < end; ++begin) {
+        const Task task = Task::at(plan, begin), next = Task::at(plan, smaller(begin + 1, end - 1));
+        scorer.run(task, {0, plan.blocks}, tiles);
+        mixer.run(task, {0, plan.v.shape[3]}, tiles, begin + 1 < end ? &next : nullptr);
+      }
+    } while (in_turn && end < plan.tasks);
+  });
+}
 
 }  // namespace tiles
 }  // namespace
@@ -389,23 +620,12 @@ void KC_TARGET::attend(const Attention& attention, Arena& scratch) {
   const int64_t* shape = attention.out.shape;
   if (!shape[0] || !shape[1] || !shape[2] || !shape[3]) return;
   const Plan plan(attention);
-  const int64_t rows = shape[0] * shape[1] * shape[2], size = plan.parts * Worker::partial_size(plan);
-  float* partials = plan.parts > 1 ? take<float>(scratch, rows * size) : nullptr;
   // Reading a key head costs about as much as scoring it for two rows.
-  const double work = (rows + 2. * shape[0] * plan.k.shape[1]) * (plan.reach.size() + 8) * (plan.dim + plan.width) / 4;
-  int64_t taken = 0;
-  parallel_for(plan.tasks, work, [&](int64_t begin, int64_t end, Arena& own) {
-    Worker worker(plan, plan.rows, own);
-    // Panels' tasks differ in length, so threads take them as they go. The others stream through adjacent keys.
-    const auto next = [&] { return plan.rows >= kPanel ? __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED) : begin++; };
-    if (plan.rows >= kPanel) end = plan.tasks;
-    for (int64_t task = next(); task < end; task = next()) worker.run(task, partials);
-  });
-  if (!partials) return;
-  parallel_for(rows, rows * size, [&](int64_t begin, int64_t end, Arena& own) {
-    Worker worker(plan, 1, own);
-    for (int64_t row = begin; row < end; ++row) worker.merge(row, partials);
-  });
+  const double work = shape[0] * plan.k.shape[1] * (plan.rows + 2.) * (plan.widest() + 8) * (plan.dim + plan.width) / 4;
+  const int threads = threads_for(work);
+  const bool is_long = plan.blocks > (plan.rows < kPanel ? 1 : 8) && plan.row_blocks == 1;
+  if (is_long && plan.tasks % threads && plan.tasks < 4 * threads) return attend_in_passes(plan, threads, work, scratch);
+  attend_in_tasks(plan, threads, work);
 }
 
 }  // namespace kc
