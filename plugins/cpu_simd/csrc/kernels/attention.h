@@ -49,6 +49,16 @@ inline char* address(const View& view, int64_t batch, int64_t head, int64_t inde
   return view.data + batch * view.strides[0] + head * view.strides[1] + index * view.strides[2];
 }
 
+// A model's prompt, padded batch and decoding step may each be fused in another way. They get the same bits because a
+// fused kernel rounds to the model's dtype wherever a smaller one would store its result.
+inline void round_to(DType dtype, float* values, int64_t count) {
+  if (dtype == kF32) return;
+  for_each_vector(count, [=](int64_t i, auto lanes) KC_INLINE {
+    const F32 exact = load(values + i, lanes);
+    store(values + i, dtype == kBF16 ? from_bfloat(to_bfloat(exact)) : from_half(to_half(exact)), lanes);
+  });
+}
+
 inline void write_head(const float* head, const View& cache, int64_t sample, int64_t index, int64_t place) {
   char* target = address(cache, sample, index, place);
   with_float_type(cache.dtype, [&](auto element) {

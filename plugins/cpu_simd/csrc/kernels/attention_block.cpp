@@ -50,6 +50,7 @@ struct Heads {
         const int64_t token = rows.begin + row, sample = token / seq, place = keys.shape[2] - seq + token % seq;
         for (int64_t first = 0; first < parts[0].weight.outputs; first += dim)
           rotate(adjusted(parts[0], projected[row], first), queries[token] + first);
+        round_to(keys.dtype, queries[token], parts[0].weight.outputs);
         for (int64_t head = 0; head < keys.shape[1]; ++head) {
           rotate(adjusted(parts[1], projected[row], head * dim), key);
           write_head(key, keys, sample, head, place);
@@ -66,7 +67,8 @@ struct Heads {
       for_each_vector(norm.columns, [&](int64_t i, auto lanes) KC_INLINE {
         store(head + i, load(head + i, lanes) + load(part.bias + first + i, lanes), lanes);
       });
-    if (part.gains) norm.apply(head, part.gains, head);
+    round_to(keys.dtype, head, norm.columns);
+    if (part.gains) norm.apply(head, part.gains, head), round_to(keys.dtype, head, norm.columns);
     return head;
   }
 };
@@ -128,6 +130,9 @@ void attention_block(Call& call) {
   const View q_view = by_head(queries[0], kF32, queries.pitch, q_shape, call.scratch);
   const View out_view = by_head(attended[0], kF32, attended.pitch, q_shape, call.scratch);
   attend({q_view, keys, values, out_view, mask, true, scale, window, 0}, call.scratch);
+  parallel_for(x.dtype == kF32 ? 0 : rows, 1.0 * rows * q.outputs, [&](int64_t begin, int64_t end, Arena&) {
+    for (int64_t row = begin; row < end; ++row) round_to(x.dtype, attended[row], q.outputs);
+  });
   const Input mixed(call.scratch, step, may_round, o);
   for (int64_t done = 0; done < rows; done += step)
     stream.add_product({done, smaller(done + step, rows)}, attended.from(done), mixed, o, o_bias);

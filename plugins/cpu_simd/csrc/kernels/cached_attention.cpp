@@ -36,13 +36,14 @@ struct Tokens {
       for (int64_t token = begin; token < end; ++token) {
         const float *c = pairs ? cosines.next() : nullptr, *s = pairs ? sines.next() : nullptr;
         const auto turn = [&](const float* head, const float* gains, float* target) {
-          if (gains) norm.apply(head, gains, normed), head = normed;
+          if (gains) norm.apply(head, gains, normed), round_to(q.dtype, normed, dim), head = normed;
           interleaved ? rotate_neighbours(head, c, s, target, pairs) : rotate_halves(head, c, s, target, pairs);
           convert(head + 2 * pairs, target + 2 * pairs, dim - 2 * pairs);
         };
         const int64_t sample = token / seq, place = keys.shape[2] - seq + token % seq;
         for (int64_t head = 0; head < heads; ++head)
           turn(new_q.next(), q_gains, queries + (token * heads + head) * dim);
+        round_to(q.dtype, queries + token * heads * dim, heads * dim);
         for (int64_t head = 0; head < key_heads; ++head) {
           turn(new_k.next(), k_gains, key);
           write_head(key, keys, sample, head, place);
