@@ -1,6 +1,7 @@
 """The limits of each native kernel, joined with the variants that the binary holds."""
 
 import platform
+from math import gcd
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from ._native import variants
 from ._torch_routes import TORCH_ROUTES
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_OF_ONE_INPUT = ("q_weight", "k_weight", "v_weight", "weight", "gate_weight", "up_weight")
 
 
 def _parameters_leave_the_sum(call: kc.Call) -> str | None:
@@ -20,11 +22,21 @@ def _parameters_leave_the_sum(call: kc.Call) -> str | None:
     return None
 
 
+def _rounding_for(weight: Any) -> tuple[int, int] | None:
+    """The bits of a quantized weight, and how many inputs share a scale."""
+    return None if isinstance(weight, kc.TensorSpec) else (weight.bits, gcd(weight.group_size, 32))
+
+
 def _block_suits(call: kc.Call) -> str | None:
     return "x has no features" if call["x"].shape[-1] == 0 else _products_suit(call)
 
 
 def _products_suit(call: kc.Call) -> str | None:
+    if call.get("quantize_input"):
+        weights = [call.get(name) for name in _OF_ONE_INPUT]
+        forms = {_rounding_for(weight) for weight in weights if weight is not None}
+        if len(forms) > 1:
+            return "the weights that share its input are not quantized alike, so the input could not be rounded"
     for name, weight in call.items():
         if name.endswith("weight") and name != "norm_weight" and isinstance(weight, kc.TensorSpec):
             product = kc.Call("linear", dict(x=call["x"], weight=weight, bias=None), call.device)

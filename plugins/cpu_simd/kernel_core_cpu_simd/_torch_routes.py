@@ -13,6 +13,8 @@ _FEW_TOKENS = 64
 _FEW_ROWS = 16
 # With AVX2 on an AMD CPU, torch's float32 product (Intel's MKL) catches up with the native one only here.
 _FEW_ROWS_ON_AMD = 256
+# Adapters and routers are no wider than this. They cost little, and what they give is rounded or ranked afterwards.
+_NARROW = 128
 # As torch.cpu.get_capabilities() names them.
 _MATRIX_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
@@ -30,6 +32,8 @@ def _torch_linear_is_faster(call: kc.Call) -> str | None:
     slow_library = call.device.vendor == "amd" and "avx2" in features and "avx512_f" not in features
     if prod(x.shape[:-1]) <= (most := _FEW_ROWS_ON_AMD if slow_library else _FEW_ROWS):
         return f"a native kernel is faster for up to {most} rows"
+    if min(weight.shape) <= _NARROW:
+        return f"a weight with a side of {_NARROW} or less stays native, so that a row's bits do not depend on the others"
     if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
         return "torch would need a copy of the weight or the input in another dtype"
     if x.dtype == torch.float32:
@@ -69,8 +73,8 @@ def _torch_attention_is_faster(call: kc.Call) -> str | None:
 
 
 def _many_rows(dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
-    x, weight = torch.randn(3, _FEW_ROWS_ON_AMD // 2, 72, dtype=dtype), torch.randn(20, 72, dtype=dtype) / 8
-    bias = torch.randn(20, dtype=dtype)
+    x, weight = torch.randn(3, _FEW_ROWS_ON_AMD // 2, 136, dtype=dtype), torch.randn(130, 136, dtype=dtype) / 12
+    bias = torch.randn(130, dtype=dtype)
     return [(x, weight), (x, weight, bias), (x, weight.T.contiguous().T, bias), (x.transpose(0, 1), weight, bias)]
 
 

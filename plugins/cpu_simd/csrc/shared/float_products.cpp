@@ -22,7 +22,7 @@ void quantized_panel(const Weight& weight, int64_t first, Rows<const float> x, i
 void KC_TARGET::float_panel(const Weight& weight, Unpack unpack, int64_t first, Rows<const float> x, int64_t rows,
                             Rows<float> out) {
   alignas(64) float panel[kFloatDepth * kPanel];
-  const int64_t step = round_up(ceil_div(weight.inputs, ceil_div(weight.inputs, kFloatDepth)), 16);
+  const int64_t step = chain_length(weight);
   for (int64_t k = 0; k < weight.inputs; k += step) {
     const Range inputs = {k, smaller(weight.inputs, k + step)};
     unpack(weight, first, inputs, panel);

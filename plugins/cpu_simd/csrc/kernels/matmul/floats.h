@@ -10,6 +10,11 @@ namespace matmul {
 constexpr int kFloatRows = kRegisters == 16 ? 12 / kVectors : kVectors == 2 ? 8 : 5;
 constexpr int64_t kFloatDepth = kPanelBytes / sizeof(float) / kPanel;
 
+// float_panel sums so many inputs in one chain, and adds the chains in turn.
+inline int64_t chain_length(const Weight& weight) {
+  return round_up(ceil_div(weight.inputs, ceil_div(weight.inputs, kFloatDepth)), 16);
+}
+
 template <int R>
 __attribute__((noinline)) void float_tile(const float* panel, int64_t depth, Rows<const float> x, Rows<float> out,
                                           bool add) {
