@@ -71,9 +71,9 @@ class Lookahead {
   bool dense_;
 };
 
-// scores[key][lane] for `Keys` keys, from queries[feature][lane].
+// scores[key][lane] for `Keys` keys, from queries[feature][lane]. It raises `peaks` to them.
 template <int Keys, int Vectors>
-KC_INLINE inline void score_keys(const float* queries, Matrix keys, int64_t dim, float* scores) {
+KC_INLINE inline void score_keys(const float* queries, Matrix keys, int64_t dim, float* scores, float* peaks) {
   F32 sums[Keys][Vectors] = {};
 #pragma GCC unroll 2
   for (int64_t d = 0; d < dim; ++d) {
@@ -87,19 +87,24 @@ KC_INLINE inline void score_keys(const float* queries, Matrix keys, int64_t dim,
       for (int j = 0; j < Vectors; ++j) sums[i][j] = mul_add(key, query[j], sums[i][j]);
     }
   }
-#pragma GCC unroll 8
-  for (int i = 0; i < Keys; ++i)
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) store(scores + i * kPanel + j * kLanes, sums[i][j]);
+  for (int j = 0; j < Vectors; ++j) {
+    F32 peak = load(peaks + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < Keys; ++i) store(scores + i * kPanel + j * kLanes, sums[i][j]), peak = max_of(sums[i][j], peak);
+    store(peaks + j * kLanes, peak);
+  }
 }
 
-// Reads and writes up to three keys more than `count`.
+// Takes up to three keys more than `count`, and returns how many it took.
 template <int Vectors>
-__attribute__((noinline)) void score_panel(const float* queries, Matrix keys, int count, int64_t dim, float* scores) {
+__attribute__((noinline)) int score_panel(const float* queries, Matrix keys, int count, int64_t dim, float* scores,
+                                          float* peaks) {
   int key = 0;
   for (; count - key > 4 && (count - key != 8 || kPanelKeys == 8); key += kPanelKeys)
-    score_keys<kPanelKeys, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
-  for (; key < count; key += 4) score_keys<4, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
+    score_keys<kPanelKeys, Vectors>(queries, keys.from(key), dim, scores + key * kPanel, peaks);
+  for (; key < count; key += 4) score_keys<4, Vectors>(queries, keys.from(key), dim, scores + key * kPanel, peaks);
+  return key;
 }
 
 // scores[row][key] from queries[row][feature], for two vectors of keys at least. For each key, `coming_bytes` are fetched.
@@ -197,14 +202,16 @@ void mix(const Mixture& mixture, int rows, Matrix values, Lookahead coming = {{}
   }
 }
 
-// e^x for x <= 0, or NaN. Rounding x log2(e) costs no more than rounding the score did. Weights under 1e-30 are zero,
-// since their products would be subnormal, and slow.
+// Weights under 1e-30 are zero, since their products would be subnormal, and slow.
+inline I32 is_negligible(F32 x) { return x < -69.f; }
+
+// e^x for x <= 0, or NaN. Rounding x log2(e) costs no more than rounding the score did.
 KC_INLINE inline F32 weight_of(F32 x) {
   constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
   const F32 rounded = mul_add(x, splat(kLog2E), splat(kRounder));
   const F32 r = mul_add(x, splat(kLog2E), kRounder - rounded);
   const F32 power = polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
-  return (F32)((I32)(power * (F32)((U32)rounded << 23)) & ~(x < -69.f));
+  return (F32)((I32)(power * (F32)((U32)rounded << 23)) & ~is_negligible(x));
 }
 
 // A hidden key's score is dropped, even if it is NaN.
@@ -251,15 +258,21 @@ inline F32 peak_of(const float* scores, int count, int step, F32 floor) {
   return max_of(even, odd);
 }
 
-// Turns those scores into weights, and adds each in turn to `sum`.
-KC_INTERLEAVED inline F32 weigh(const float* scores, float* weights, int count, int step, F32 peak, F32 sum) {
+// Turns those scores into weights. Each in turn is added to `sums`, and those other than zero are taken off `left`.
+template <bool Sums, bool Counts>
+KC_INTERLEAVED void weigh(const float* scores, float* weights, int count, int step, F32 peak, float* sums = nullptr,
+                          int32_t* left = nullptr) {
+  F32 sum = Sums ? load(sums) : F32{};
+  I32 zeros = {};
 #pragma GCC unroll 4
   for (int i = 0; i < count; ++i) {
-    const F32 weight = weight_of(load(scores + i * step) - peak);
+    const F32 distance = load(scores + i * step) - peak, weight = weight_of(distance);
     store(weights + i * step, weight);
     sum += weight;
+    zeros -= is_negligible(distance);
   }
-  return sum;
+  if (Sums) store(sums, sum);
+  if (Counts) write_as(left, read_as<I32>(left) - count + zeros);
 }
 
 // The same sums, for rows whose weights are adjacent.

@@ -211,6 +211,13 @@ class BlockCopy {
 
   bool is_needless() const { return !data_; }
 
+  // For panels, which read up to three rows more than the block has.
+  Matrix for_panels(int64_t key, Matrix source, Span block, Span columns) {
+    const bool is_dense = view_.dtype == kF32 && view_.strides[3] == 4 && source.step == 4 * view_.shape[3];
+    if (!is_dense || view_.shape[3] % kWhole || block.end + 3 > view_.shape[2]) return from(key, source, block, columns);
+    return {source.from(key).data + 4 * columns.begin, source.step};
+  }
+
   // The rows from `key` on. Those of `block` are copied, unless they are the last ones that were.
   Matrix from(int64_t key, Matrix source, Span block, Span columns) {
     if (!copied_)
@@ -259,7 +266,7 @@ class Scorer {
           step_rows(task, block, tile, coming);
           continue;
         }
-        const Matrix keys = copy_.from(tile.seen.begin, task.keys, block, {0, plan_.k.shape[3]});
+        const Matrix keys = copy_.for_panels(tile.seen.begin, task.keys, block, {0, plan_.k.shape[3]});
         coming.fetch(row / kPanel, ceil_div(task.rows, kPanel));
         step_panel(row, count, keys, tile);
       }
@@ -277,7 +284,9 @@ class Scorer {
       bands_[r] = plan_.band(row.query);
       if (biases_) masks_[r] = row.in(plan_.mask);
       float* query = staging_ + (in_panels_ ? r % kLanes : r) * dim;
-      copy_rows(plan_.q, row.in(plan_.q), 1, plan_.q.shape[3], query, 0, plan_.scale);
+      const bool in_one_copy = in_panels_ && plan_.group == 1 && r - r % kLanes + kLanes <= rows;
+      if (!in_one_copy || r % kLanes == 0)
+        copy_rows(plan_.q, row.in(plan_.q), in_one_copy ? kLanes : 1, plan_.q.shape[3], query, dim, plan_.scale);
       staged[r % kLanes] = query;
       if (!in_panels_ || r % kLanes != kLanes - 1) continue;
       float* panel = queries_ + r / kPanel * kPanel * dim + r % kPanel / kLanes * kLanes;
@@ -346,8 +355,10 @@ class Scorer {
     const Span seen = tile.seen;
     const int count = seen.size();
     const auto score = rows > kPanel / 2 ? score_panel<kPanelVectors> : score_panel<kPanelVectors / 2>;
-    score(queries_ + row * plan_.dim, keys, count, plan_.q.shape[3], tile.scores());
+    for (int lane = 0; lane < kPanel; lane += kLanes) store(tile.peaks + lane, splat(kNoPeak));
+    const int taken = score(queries_ + row * plan_.dim, keys, count, plan_.q.shape[3], tile.scores(), tile.peaks);
     const bool banded = bands_[row].end < seen.end || bands_[row + rows - 1].begin > seen.begin;
+    if (taken == count && !banded && !has_bias_ && !plan_.softcap) return;
     for (int lane = 0; lane < rows; lane += kLanes) {
       float* scores = tile.scores() + lane;
       if (plan_.softcap) cap(scores, count, kPanel);
@@ -422,7 +433,7 @@ class Mixer {
           step_rows(task, task.block(index), tile, coming);
           continue;
         }
-        const Matrix values = copy_.from(tile.seen.begin, task.values, task.block(index), columns);
+        const Matrix values = copy_.for_panels(tile.seen.begin, task.values, task.block(index), columns);
         coming.fetch(row / kPanel, ceil_div(task.rows, kPanel));
         if (next && !index && plan_.group == 1)
           Coming(plan_.q, {next->first.in(plan_.q), plan_.q.strides[2]}, Span{row, row + kPanel}.within({0, next->rows}))
@@ -458,9 +469,13 @@ class Mixer {
   KC_INLINE void in_runs(int row, int rows, int count, Add add) {
     for (int key = 0, keys; key < count; key += keys) {
       keys = count - key;
-      for (int r = row; has_runs_ && r < row + rows; ++r) keys = smaller(keys, left_[r]);
+      if (has_runs_)
+        for (int r = row; r < row + rows; ++r) keys = left_[r] < keys ? left_[r] : keys;
       add(key, keys);
-      for (int r = row; has_runs_ && r < row + rows; ++r)
+      if (!has_runs_) return;
+      int32_t fewest = kRun;
+      for (int r = row; r < row + rows; ++r) fewest = left_[r] < fewest ? left_[r] : fewest;
+      for (int r = row; !fewest && r < row + rows; ++r)
         if (!left_[r]) end_run(r);
     }
   }
@@ -478,15 +493,10 @@ class Mixer {
 
   void step_panel(int row, int rows, Tile& tile, Matrix values) {
     in_runs(row, rows, tile.seen.size(), [&](int key, int keys) KC_INLINE {
-      for (int lane = 0; lane < rows; lane += kLanes) {
-        float* sums = sums_ + row + lane;
-        const float* scores = tile.scores() + key * kPanel + lane;
-        store(sums, weigh(scores, weights_ + lane, keys, kPanel, load(peaks_ + row + lane), load(sums)));
-        if (!has_runs_) continue;
-        I32 left = read_as<I32>(left_ + row + lane);
-        for (int i = 0; i < keys; ++i) left += (I32)load(weights_ + i * kPanel + lane) > 0;
-        write_as(left_ + row + lane, left);
-      }
+      for (int lane = 0; lane < rows; lane += kLanes)
+        (has_runs_ ? weigh<true, true> : weigh<true, false>)(tile.scores() + key * kPanel + lane, weights_ + lane, keys,
+                                                             kPanel, load(peaks_ + row + lane), sums_ + row + lane,
+                                                             left_ + row + lane);
       mix<float, false>({weights_, 1, kPanel, keys, totals_ + row * width_, width_}, rows, values.from(key));
     });
   }
@@ -501,7 +511,8 @@ class Mixer {
       if (tile.scores()[i] == kHidden)
         __builtin_memset(const_cast<char*>(values.from(i).data), 0, width_ * sizeof(float));
     for (int r = 0; r < task.rows; ++r)
-      weigh(tile.scores() + r * kPitch, weights_ + r * kPitch, ceil_div(count, kLanes), kLanes, splat(peaks_[r]), F32{});
+      weigh<false, false>(tile.scores() + r * kPitch, weights_ + r * kPitch, ceil_div(count, kLanes), kLanes,
+                          splat(peaks_[r]));
     const bool overlaps = in_place && next.covers(count, width_ * plan_.v.strides[3]);
     if (!overlaps) next.fetch();
     const Matrix coming = overlaps ? next.rows : values;
