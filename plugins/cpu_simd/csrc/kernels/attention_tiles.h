@@ -14,6 +14,7 @@ constexpr int kPanelVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kPanelKeys = kRegisters == 32 && kPanelVectors == 2 ? 8 : 6;
 constexpr int kFewRows = kRegisters / 16 + 2;  // times four vectors of sums, they leave room for the operands
+constexpr int kScoredRows = kRegisters / 4;    // that share the transposing of keys
 constexpr float kHidden = -__builtin_inff();
 
 template <int N>
@@ -29,16 +30,16 @@ KC_INLINE inline void with_count(int count, Body body) {
   body(Count<Most>{});
 }
 
-// Calls body(first, Count) on groups of at most kFewRows rows. None is a single row unless all are.
-template <class Body>
+// Calls body(first, Count) on groups of at most `Most` rows. None is a single row unless all are.
+template <int Most = kFewRows, class Body>
 KC_INLINE inline void for_row_groups(int rows, Body body) {
   for (int row = 0, size; row < rows; row += size) {
-    size = rows - row == kFewRows + 1 ? kFewRows - 1 : smaller(kFewRows, rows - row);
-    with_count<kFewRows>(size, [&](auto count) KC_INLINE { body(row, count); });
+    size = rows - row == Most + 1 ? Most - 1 : smaller(Most, rows - row);
+    with_count<Most>(size, [&](auto count) KC_INLINE { body(row, count); });
   }
 }
 
-inline int row_groups(int rows) { return (rows + kFewRows - 1) / kFewRows; }
+inline int row_groups(int rows, int most = kFewRows) { return (rows + most - 1) / most; }
 
 // Rows of adjacent elements, `step` bytes apart, that can be read in whole vectors.
 struct Matrix {
@@ -115,7 +116,7 @@ __attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int
   const auto score = [&](int key, auto matrix, auto each_step) KC_INLINE {
     F32 sums[Rows][2] = {};
     add_columns<T>(matrix, dim, queries, dim, sums, each_step);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) store_two(scores + r * pitch + key, sums[r][0], sums[r][1], false);
   };
   if (count < kKeys) return score(0, FewerRows<kKeys>(keys.data, keys.step, count), [] {});
@@ -142,7 +143,22 @@ struct Mixture {
   int count;
   float* totals;
   int64_t width;  // of a row of totals: whole vectors
+  float* sums;    // of each row's weights, which only `Fetch` adds to
 };
+
+// Adds each of a row's adjacent weights in turn to its sum.
+template <int Rows>
+KC_INLINE inline void add_weights(const float* weights, int pitch, int count, float* sums) {
+  float own[Rows];
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) own[r] = sums[r];
+#pragma GCC unroll 4
+  for (int i = 0; i < count; ++i)
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r) own[r] += weights[r * pitch + i];
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) sums[r] = own[r];
+}
 
 template <int Rows, int Vectors, class T, bool Fetch>
 __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t column, Matrix values, Matrix coming) {
@@ -156,6 +172,12 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
   const int64_t row_step = Fetch ? mixture.row_step : 1, key_step = Fetch ? 1 : mixture.key_step;
   const float* weights = mixture.weights + row * row_step;
   const int64_t count = mixture.count;
+  // Where there are registers for them, the weights' own sums cost nothing here.
+  constexpr bool kSums = Fetch && Rows * (Vectors + 2) < kRegisters;
+  F32 weight_sums[Rows] = {};
+  if (Fetch && !kSums && !column) add_weights<Rows>(weights, row_step, count, mixture.sums + row);
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows * kSums; ++r) weight_sums[r] = splat(mixture.sums[row + r]);
 #pragma GCC unroll 2
   for (int64_t key = 0; key < count; ++key) {
     if constexpr (Fetch)
@@ -164,7 +186,7 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
         prefetch(coming.data, key * coming.step + byte);
     F32 weight[Rows];
 #pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * row_step + key * key_step]);
+    for (int r = 0; r < Rows; ++r) weight_sums[r] += weight[r] = splat(weights[r * row_step + key * key_step]);
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
       const F32 value = load(values.row<T>(key) + column + j * kLanes);
@@ -176,6 +198,9 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
   for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) store(totals + r * width + j * kLanes, sums[r][j]);
+  if (!kSums || column) return;
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) mixture.sums[row + r] = weight_sums[r][0];
 }
 
 // With `Fetch`, a row's weights are adjacent and `coming` is fetched meanwhile. Without, a key's weights are adjacent.
@@ -273,20 +298,6 @@ KC_INTERLEAVED void weigh(const float* scores, float* weights, int count, int st
   }
   if (Sums) store(sums, sum);
   if (Counts) write_as(left, read_as<I32>(left) - count + zeros);
-}
-
-// The same sums, for rows whose weights are adjacent.
-template <int Rows>
-KC_INLINE inline void add_weights(const float* weights, int pitch, int count, float* sums) {
-  float own[Rows];
-#pragma GCC unroll 4
-  for (int r = 0; r < Rows; ++r) own[r] = sums[r];
-#pragma GCC unroll 4
-  for (int i = 0; i < count; ++i)
-#pragma GCC unroll 4
-    for (int r = 0; r < Rows; ++r) own[r] += weights[r * pitch + i];
-#pragma GCC unroll 4
-  for (int r = 0; r < Rows; ++r) sums[r] = own[r];
 }
 
 }  // namespace tiles

@@ -370,7 +370,7 @@ class Scorer {
 
   void step_rows(const Task& task, Span block, Tile& tile, const Coming& next) {
     const Span seen = tile.seen;
-    const int count = seen.size(), vectors = ceil_div(count, kLanes), groups = row_groups(task.rows);
+    const int count = seen.size(), vectors = ceil_div(count, kLanes), groups = row_groups(task.rows, kScoredRows);
     const bool in_place = copy_.is_needless();
     const Matrix keys =
         in_place ? task.keys.from(seen.begin) : copy_.from(seen.begin, task.keys, block, {0, plan_.k.shape[3]});
@@ -379,7 +379,7 @@ class Scorer {
     if (!overlaps) next.fetch();
     Lookahead coming(overlaps ? next.rows : keys, bytes, count);
     with_float_type(in_place ? plan_.k.dtype : kF32, [&](auto element) {
-      for_row_groups(task.rows, [&](int row, auto size) KC_INLINE {
+      for_row_groups<kScoredRows>(task.rows, [&](int row, auto size) KC_INLINE {
         const auto score = score_rows<decltype(size)::value, decltype(element)>;
         score(queries_ + row * plan_.dim, keys, count, plan_.dim, tile.scores() + row * kPitch, kPitch,
               coming.share(share), share);
@@ -497,7 +497,7 @@ class Mixer {
         (has_runs_ ? weigh<true, true> : weigh<true, false>)(tile.scores() + key * kPanel + lane, weights_ + lane, keys,
                                                              kPanel, load(peaks_ + row + lane), sums_ + row + lane,
                                                              left_ + row + lane);
-      mix<float, false>({weights_, 1, kPanel, keys, totals_ + row * width_, width_}, rows, values.from(key));
+      mix<float, false>({weights_, 1, kPanel, keys, totals_ + row * width_, width_, nullptr}, rows, values.from(key));
     });
   }
 
@@ -517,17 +517,14 @@ class Mixer {
     if (!overlaps) next.fetch();
     const Matrix coming = overlaps ? next.rows : values;
     in_runs(0, task.rows, count, [&](int key, int keys) KC_INLINE {
-      for_row_groups(task.rows, [&](int row, auto size) KC_INLINE {
-        add_weights<decltype(size)::value>(weights_ + row * kPitch + key, kPitch, keys, sums_ + row);
-      });
       for (int r = 0; has_runs_ && r < task.rows; ++r) {
         int counted = 0;
         for (int i = 0; i < keys; ++i) counted += read_as<int32_t>(weights_ + r * kPitch + key + i) > 0;
         left_[r] -= counted;
       }
       with_float_type(in_place ? plan_.v.dtype : kF32, [&](auto element) {
-        mix<decltype(element), true>({weights_ + key, kPitch, 1, keys, totals_, width_}, task.rows, values.from(key),
-                                     {coming.from(key), width_ * int64_t{sizeof element}, keys});
+        mix<decltype(element), true>({weights_ + key, kPitch, 1, keys, totals_, width_, sums_}, task.rows,
+                                     values.from(key), {coming.from(key), width_ * int64_t{sizeof element}, keys});
       });
     });
   }

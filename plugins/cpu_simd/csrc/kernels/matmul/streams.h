@@ -182,7 +182,7 @@ __attribute__((noinline)) void dots_tile(const float* panel, int64_t strips, int
 template <class T>
 void blocked_dots(const Weight& weight, Range outputs, Rows<const float> x, int64_t rows, Rows<float> out) {
   constexpr int kRows = kRegisters == 16 ? 3 : 6;
-  constexpr int64_t kWidth = 8, kDepth = 640;  // outputs and inputs that are unpacked at once
+  constexpr int64_t kWidth = 16, kDepth = 384;  // outputs and inputs that are unpacked at once
   const int64_t step = round_up(ceil_div(weight.inputs, ceil_div(weight.inputs, kDepth)), 16);
   alignas(64) float panel[kWidth * kDepth];
   Arena scratch;
