@@ -8,6 +8,8 @@ import kernel_core as kc
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("kernel_core_cpu_simd")
+# The name that replaces it is missing from the oldest Transformers.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 # The inner width is more than the products sum at once, and the longest prompt more than a block of keys.
 WIDE = dict(hidden_size=96, intermediate_size=1056)
@@ -96,12 +98,15 @@ def test_a_decoder_with_layers_that_stay_float(build):
     assert_same_in_any_company(model, prompts(70, 5, 33, 91))
 
 
-def test_a_decoder_whose_head_stays_float(build):
-    model = build("gpt2", **DECODERS["gpt2"])
+@pytest.mark.parametrize(("lengths", "disabled"), [((8, 5), []), ((70, 5, 33, 91), ["cpu_simd/torch"])])
+def test_a_decoder_whose_head_stays_float(build, lengths, disabled):
+    """Many rows of so wide a weight would go to torch."""
+    model = build("gpt2", n_embd=160, vocab_size=200, n_layer=1)
     model.transformer.ln_f.weight[3] = 50
     kc.kernelize(model, quantize="int8")
     assert "lm_head" in [entry.name for entry in kc.report(model).left]
-    assert_same_in_any_company(model, prompts(70, 5, 33, 91))
+    with kc.use(disable=disabled):
+        assert_same_in_any_company(model, prompts(*lengths))
 
 
 @pytest.mark.parametrize(("quantize", "dtype"), FORMS[:2], ids=str)

@@ -39,7 +39,7 @@ KC_INLINE inline void for_row_groups(int rows, Body body) {
   }
 }
 
-inline int row_groups(int rows, int most = kFewRows) { return (rows + most - 1) / most; }
+inline int row_groups(int rows) { return (rows + kFewRows - 1) / kFewRows; }
 
 // Rows of adjacent elements, `step` bytes apart, that can be read in whole vectors.
 struct Matrix {
@@ -108,31 +108,41 @@ __attribute__((noinline)) int score_panel(const float* queries, Matrix keys, int
   return key;
 }
 
-// scores[row][key] from queries[row][feature], for two vectors of keys at least. For each key, `coming_bytes` are fetched.
+constexpr int kScoredKeys = 2 * kLanes;
+
+// scores[row][key] from queries[row][feature], for kScoredKeys keys. Each step fetches as many lines as it reads: the
+// adjacent ones from `ahead` on, or else one line of each row of `ahead` after another.
+template <int Rows, class T, bool Adjacent>
+__attribute__((noinline)) void score_some(const float* queries, Matrix keys, int64_t dim, float* scores, int pitch,
+                                          Matrix ahead) {
+  constexpr int kLines = kScoredKeys * Columns<T>::kCount * sizeof(T) / 64;
+  F32 sums[Rows][2] = {};
+  int rows_left = kScoredKeys;
+  add_columns<T>(EvenRows<kScoredKeys>(keys.data, keys.step), dim, queries, dim, sums, [&]() KC_INLINE {
+    const int64_t stride = Adjacent ? 64 : ahead.step;
+#pragma GCC unroll 8
+    for (int i = 0; i < kLines; ++i) prefetch(ahead.data, i * stride);
+    ahead.data += kLines * stride;
+    if (!Adjacent && !(rows_left -= kLines)) rows_left = kScoredKeys, ahead.data += 64 - kScoredKeys * stride;
+  });
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) store_two(scores + r * pitch, sums[r][0], sums[r][1], false);
+}
+
+// The same for `count` keys, and as many `coming` ones. It writes kScoredKeys scores at least.
 template <int Rows, class T>
-__attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int count, int64_t dim, float* scores,
-                                          int pitch, Matrix coming, int64_t coming_bytes) {
-  constexpr int kKeys = 2 * kLanes, kLines = kKeys * Columns<T>::kCount * sizeof(T) / 64;  // that a step reads
-  const auto score = [&](int key, auto matrix, auto each_step) KC_INLINE {
+void score_rows(const float* queries, Matrix keys, int count, int64_t dim, float* scores, int pitch, Matrix coming) {
+  if (count < kScoredKeys) {
     F32 sums[Rows][2] = {};
-    add_columns<T>(matrix, dim, queries, dim, sums, each_step);
+    add_columns<T>(FewerRows<kScoredKeys>(keys.data, keys.step, count), dim, queries, dim, sums, [] {});
 #pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) store_two(scores + r * pitch + key, sums[r][0], sums[r][1], false);
-  };
-  if (count < kKeys) return score(0, FewerRows<kKeys>(keys.data, keys.step, count), [] {});
-  // Adjacent rows are fetched as one run. Others have their lines fetched one after another, from kLines rows a step.
-  const bool dense = coming.step == coming_bytes && dim;
-  const int64_t stride = dense ? ceil_div(kKeys * coming_bytes * Columns<T>::kCount, dim * kLines) : coming.step;
-  for (int next = 0; next < count; next += kKeys) {
-    const int key = smaller(next, count - kKeys);
-    const char* ahead = coming.from(key).data;
-    int rows_left = dense ? -1 : kKeys;
-    score(key, EvenRows<kKeys>(keys.from(key).data, keys.step), [&]() KC_INLINE {
-#pragma GCC unroll 8
-      for (int i = 0; i < kLines; ++i) prefetch(ahead, i * stride);
-      ahead += kLines * stride;
-      if (!(rows_left -= kLines)) rows_left = kKeys, ahead += smaller(64, coming_bytes) - kKeys * stride;
-    });
+    for (int r = 0; r < Rows; ++r) store_two(scores + r * pitch, sums[r][0], sums[r][1], false);
+    return;
+  }
+  const auto score = coming.step == dim * int64_t{sizeof(T)} ? score_some<Rows, T, true> : score_some<Rows, T, false>;
+  for (int next = 0; next < count; next += kScoredKeys) {
+    const int key = smaller(next, count - kScoredKeys);
+    score(queries, keys.from(key), dim, scores + key, pitch, coming.from(key));
   }
 }
 
@@ -186,7 +196,10 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
         prefetch(coming.data, key * coming.step + byte);
     F32 weight[Rows];
 #pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) weight_sums[r] += weight[r] = splat(weights[r * row_step + key * key_step]);
+    for (int r = 0; r < Rows; ++r) {
+      weight[r] = splat(weights[r * row_step + key * key_step]);
+      if (kSums) weight_sums[r] += weight[r];
+    }
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
       const F32 value = load(values.row<T>(key) + column + j * kLanes);

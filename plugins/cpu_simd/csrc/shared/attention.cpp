@@ -22,7 +22,7 @@ constexpr int kPitch = kBlock + kLanes;  // of a row of scores or biases, with r
 constexpr int kTaskRows = 128;           // enough to repay the copy of a block, and few enough to stay in cache
 constexpr int kRun = 1024;               // weights in a chain, so that its error does not grow with the keys
 constexpr int kSlice = 32;               // columns of the values: the least that a thread takes
-constexpr int64_t kWantedTasks = 16;
+constexpr int64_t kWantedTasks = 16;     // for which tasks are made of fewer rows
 constexpr int64_t kMostScores = 1 << 20;  // of a task, unless one panel has more
 constexpr float kNoPeak = -__FLT_MAX__;  // finite, so that a hidden score minus it is not NaN
 
@@ -49,6 +49,12 @@ struct Coming {
       : rows(all.from(keys.begin)),
         count(keys.size()),
         bytes(view.strides[3] == (view.dtype == kF32 ? 4 : 2) ? view.shape[3] * view.strides[3] : 0) {}
+
+  Coming only(const View& view, Span columns) const {
+    Coming some = *this;
+    if (bytes) some.rows.data += columns.begin * view.strides[3], some.bytes = columns.size() * view.strides[3];
+    return some;
+  }
 
   bool covers(int64_t other_count, int64_t other_bytes) const { return count >= other_count && bytes >= other_bytes; }
 
@@ -139,6 +145,11 @@ class Tiles {
     return *reinterpret_cast<Tile*>(data_ + (block * panels_ + row / kPanel) * bytes_);
   }
 
+  // Another thread may have written it.
+  void fetch(int64_t block) const {
+    for (int64_t byte = 0; byte < bytes_; byte += 64) prefetch(data_, block * panels_ * bytes_ + byte);
+  }
+
  private:
   int64_t panels_, bytes_, task_bytes_;
   char* data_;
@@ -184,12 +195,18 @@ struct Task {
     return reach.within({reach.begin + index * kBlock, reach.begin + (index + 1) * kBlock});
   }
 
-  // What is read after block `index` of the keys: the next one, or the first of the values.
-  Coming after_keys(const Plan& plan, int64_t index) const {
-    return index + 1 < blocks() ? Coming(plan.k, keys, block(index + 1)) : Coming(plan.v, values, block(0));
+  // For a group of one, where rows are evenly spaced.
+  Coming queries(const Plan& plan, Span these) const {
+    return {plan.q, {first.in(plan.q), plan.q.strides[2]}, these.within({0, rows})};
   }
-  Coming after_values(const Plan& plan, int64_t index, const Task* next) const {
-    if (index + 1 < blocks() || !next) return {plan.v, values, block(index + 1)};
+
+  // What is read after block `index` of some `scored` ones: the next, or if those are all, the first of the values.
+  Coming after_keys(const Plan& plan, int64_t index, Span scored) const {
+    if (index + 1 < smaller(scored.end, blocks())) return {plan.k, keys, block(index + 1)};
+    return {plan.v, values, scored.size() < blocks() ? Span{} : block(0)};
+  }
+  Coming after_values(const Plan& plan, int64_t index, Span columns, const Task* next) const {
+    if (index + 1 < blocks() || !next) return Coming(plan.v, values, block(index + 1)).only(plan.v, columns);
     return {plan.k, next->keys, next->block(0)};
   }
 
@@ -203,7 +220,8 @@ struct Task {
 class BlockCopy {
  public:
   // An odd number of cache lines spreads the rows over the cache's sets.
-  BlockCopy(const View& view, bool always, Arena& scratch) : view_(view), pitch_((ceil_div(view.shape[3], 16) | 1) * 16) {
+  BlockCopy(const View& view, bool always, Arena& scratch)
+      : view_(view), pitch_((ceil_div(view.shape[3], 16) | 1) * 16) {
     if (!always && view.strides[3] == (view.dtype == kF32 ? 4 : 2) && view.shape[3] % kWhole == 0) return;
     data_ = take<float>(scratch, (kBlock + 8) * pitch_);
     __builtin_memset(data_, 0, (kBlock + 8) * pitch_ * sizeof(float));
@@ -214,7 +232,8 @@ class BlockCopy {
   // For panels, which read up to three rows more than the block has.
   Matrix for_panels(int64_t key, Matrix source, Span block, Span columns) {
     const bool is_dense = view_.dtype == kF32 && view_.strides[3] == 4 && source.step == 4 * view_.shape[3];
-    if (!is_dense || view_.shape[3] % kWhole || block.end + 3 > view_.shape[2]) return from(key, source, block, columns);
+    if (!is_dense || view_.shape[3] % kWhole || block.end + 3 > view_.shape[2])
+      return from(key, source, block, columns);
     return {source.from(key).data + 4 * columns.begin, source.step};
   }
 
@@ -254,7 +273,7 @@ class Scorer {
     begin_rows(task.first, task.rows);
     for (int64_t index = blocks.begin; index < smaller(blocks.end, task.blocks()); ++index) {
       const Span block = task.block(index);
-      const Coming coming = task.after_keys(plan_, index);
+      const Coming coming = task.after_keys(plan_, index, blocks);
       copy_.forget();
       for (int row = 0; row < task.rows; row += kPanel) {
         const int count = smaller(kPanel, task.rows - row);
@@ -370,19 +389,17 @@ class Scorer {
 
   void step_rows(const Task& task, Span block, Tile& tile, const Coming& next) {
     const Span seen = tile.seen;
-    const int count = seen.size(), vectors = ceil_div(count, kLanes), groups = row_groups(task.rows, kScoredRows);
+    const int count = seen.size(), vectors = ceil_div(count, kLanes);
     const bool in_place = copy_.is_needless();
     const Matrix keys =
         in_place ? task.keys.from(seen.begin) : copy_.from(seen.begin, task.keys, block, {0, plan_.k.shape[3]});
-    const int bytes = in_place ? plan_.dim * plan_.k.strides[3] : 0, share = (bytes + groups - 1) / groups;
-    const bool overlaps = in_place && next.covers(count, bytes);
+    const bool overlaps = in_place && next.covers(count, plan_.dim * plan_.k.strides[3]);
     if (!overlaps) next.fetch();
-    Lookahead coming(overlaps ? next.rows : keys, bytes, count);
     with_float_type(in_place ? plan_.k.dtype : kF32, [&](auto element) {
       for_row_groups<kScoredRows>(task.rows, [&](int row, auto size) KC_INLINE {
         const auto score = score_rows<decltype(size)::value, decltype(element)>;
         score(queries_ + row * plan_.dim, keys, count, plan_.dim, tile.scores() + row * kPitch, kPitch,
-              coming.share(share), share);
+              overlaps && !row ? next.rows : keys);
       });
     });
     for (int r = 0; r < task.rows; ++r) {
@@ -422,22 +439,19 @@ class Mixer {
   __attribute__((noinline)) void run(const Task& task, Span columns, const Tiles& tiles, const Task* next = nullptr) {
     begin_rows(task, columns, tiles);
     for (int64_t index = 0; index < task.blocks(); ++index) {
-      Coming coming = task.after_values(plan_, index, next);
-      if (columns.size() < plan_.v.shape[3] && coming.bytes)
-        coming.rows.data += columns.begin * plan_.v.strides[3], coming.bytes = columns.size() * plan_.v.strides[3];
+      const Coming coming = task.after_values(plan_, index, columns, next);
       copy_.forget();
       for (int row = 0; row < task.rows; row += kPanel) {
         Tile& tile = tiles.at(index, row);
         if (tile.seen.size() <= 0) continue;
         if (!in_panels_) {
+          if (index + 1 < task.blocks()) tiles.fetch(index + 1);
           step_rows(task, task.block(index), tile, coming);
           continue;
         }
         const Matrix values = copy_.for_panels(tile.seen.begin, task.values, task.block(index), columns);
         coming.fetch(row / kPanel, ceil_div(task.rows, kPanel));
-        if (next && !index && plan_.group == 1)
-          Coming(plan_.q, {next->first.in(plan_.q), plan_.q.strides[2]}, Span{row, row + kPanel}.within({0, next->rows}))
-              .fetch();
+        if (next && !index && plan_.group == 1) next->queries(plan_, {row, row + kPanel}).fetch();
         step_panel(row, smaller(kPanel, task.rows - row), tile, values);
       }
     }
@@ -570,38 +584,52 @@ class Mixer {
 
 inline int64_t take_turn(int64_t& taken) { return __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED); }
 
-// For tasks that are too few to keep the threads evenly busy. Threads take all the first passes in turn, and then the
-// second ones. If there are more threads than tasks, first passes are cut by keys and second ones by columns.
+// For a few long tasks that do not come out even among the threads. The odd ones are split: threads take their first
+// passes, then the whole tasks, then their second passes. For many threads, passes are cut by keys and by columns.
 void attend_in_passes(const Plan& plan, int threads, double work, Arena& scratch) {
-  const Tiles tiles(plan, plan.rows, plan.tasks, scratch);
-  const int64_t columns = plan.v.shape[3], slices = ceil_div(columns, kSlice), wanted = ceil_div(threads, plan.tasks);
+  const int64_t split = plan.tasks % threads, whole = plan.tasks - split;
+  const int64_t columns = plan.v.shape[3], slices = ceil_div(columns, kSlice);
+  const int64_t wanted = ceil_div(threads, whole ? 2 * split : split);
   const int64_t key_parts = smaller(wanted, plan.blocks), column_parts = smaller(wanted, slices);
-  const int64_t first_passes = plan.tasks * key_parts, jobs = first_passes + plan.tasks * column_parts;
-  int64_t taken = 0, *scored = take<int64_t>(scratch, plan.tasks);
-  __builtin_memset(scored, 0, plan.tasks * sizeof *scored);
+  const int64_t first_whole = split * key_parts, first_mixed = first_whole + whole;
+  const Tiles shared(plan, plan.rows, split, scratch);
+  int64_t taken = 0, *scored = take<int64_t>(scratch, split);
+  __builtin_memset(scored, 0, split * sizeof *scored);
   parallel_for(threads, work, [&](int64_t, int64_t, Arena& own) {
     // Whatever can fail comes before the first job, since other threads may wait for that.
+    const Tiles tiles(plan, plan.rows, whole != 0, own);
     Scorer scorer(plan, plan.rows, own);
     Mixer mixer(plan, plan.rows, own);
     int64_t job;
-    while ((job = take_turn(taken)) < first_passes) {
-      const int64_t task = job / key_parts;
-      scorer.run(Task::at(plan, task), part_of(plan.blocks, job % key_parts, key_parts), tiles.of_task(task));
-      __atomic_fetch_add(scored + task, 1, __ATOMIC_RELEASE);
+    while ((job = take_turn(taken)) < first_whole) {
+      const int64_t index = job / key_parts;
+      const Task task = Task::at(plan, index);
+      const Span blocks = part_of(plan.blocks, job % key_parts, key_parts);
+      Coming(plan.k, task.keys, task.block(blocks.begin)).fetch();
+      scorer.run(task, blocks, shared.of_task(index));
+      __atomic_fetch_add(scored + index, 1, __ATOMIC_RELEASE);
     }
-    for (; job < jobs; job = take_turn(taken)) {
-      const int64_t task = (job - first_passes) / column_parts;
-      const Span these = part_of(slices, (job - first_passes) % column_parts, column_parts);
-      for (int tries = 0; __atomic_load_n(scored + task, __ATOMIC_ACQUIRE) < key_parts;)
-        tries < 4096 ? ++tries : sched_yield();
+    for (; job < first_mixed; job = take_turn(taken)) {
+      const Task task = Task::at(plan, split + job - first_whole);
+      Coming(plan.k, task.keys, task.block(0)).fetch();
+      scorer.run(task, {0, plan.blocks}, tiles);
+      mixer.run(task, {0, columns}, tiles);
+    }
+    for (; job < first_mixed + split * column_parts; job = take_turn(taken)) {
+      const int64_t index = (job - first_mixed) / column_parts;
+      const Span these = part_of(slices, (job - first_mixed) % column_parts, column_parts);
       const Span own_columns = {these.begin * kSlice, smaller(these.end * kSlice, columns)};
-      mixer.run(Task::at(plan, task), own_columns, tiles.of_task(task));
+      const Task task = Task::at(plan, index);
+      Coming(plan.v, task.values, task.block(0)).only(plan.v, own_columns).fetch();
+      for (int tries = 0; __atomic_load_n(scored + index, __ATOMIC_ACQUIRE) < key_parts;)
+        tries < 4096 ? ++tries : sched_yield();
+      mixer.run(task, own_columns, shared.of_task(index));
     }
   });
 }
 
 void attend_in_tasks(const Plan& plan, int threads, double work) {
-  // Panels' tasks differ in length, so threads take a few at a time as they go. The others stream through adjacent keys.
+  // Panels' tasks differ in length, so threads take a few at a time as they go. The others read adjacent keys.
   const bool in_turn = plan.rows >= kPanel;
   const int64_t bite = larger(1, plan.tasks / (16 * threads));
   int64_t taken = 0;
@@ -632,8 +660,10 @@ void KC_TARGET::attend(const Attention& attention, Arena& scratch) {
   const double work = shape[0] * plan.k.shape[1] * (plan.rows + 2.) * (plan.widest() + 8) * (plan.dim + plan.width) / 4;
   const int threads = threads_for(work);
   const bool is_long = plan.blocks > (plan.rows < kPanel ? 1 : 8) && plan.row_blocks == 1;
-  if (is_long && plan.tasks % threads && plan.tasks < 4 * threads) return attend_in_passes(plan, threads, work, scratch);
-  attend_in_tasks(plan, threads, work);
+  if (is_long && plan.tasks % threads && plan.tasks < 4 * threads)
+    attend_in_passes(plan, threads, work, scratch);
+  else
+    attend_in_tasks(plan, threads, work);
 }
 
 }  // namespace kc

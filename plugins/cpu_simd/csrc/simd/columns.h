@@ -95,8 +95,8 @@ class FewerRows {
 // For each of `count` columns k in turn, adds x[r][k] times that column to sums[r]. The matrix has Vectors * kLanes
 // rows, and those of x are `pitch` apart. A step is Columns<T>::kCount columns, and `count` is whole steps.
 template <class T, class Matrix, int Rows, int Vectors, class EachStep>
-KC_INLINE inline void add_columns(Matrix matrix, int64_t count, const float* x, int64_t pitch, F32 (&sums)[Rows][Vectors],
-                                  EachStep each_step) {
+KC_INLINE inline void add_columns(Matrix matrix, int64_t count, const float* x, int64_t pitch,
+                                  F32 (&sums)[Rows][Vectors], EachStep each_step) {
   for (int64_t k = 0; k < count; k += Columns<T>::kCount, matrix.advance(Columns<T>::kCount * sizeof(T))) {
     each_step();
     Columns<T> columns[Vectors];

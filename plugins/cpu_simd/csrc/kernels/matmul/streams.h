@@ -205,7 +205,8 @@ void blocked_dots(const Weight& weight, Range outputs, Rows<const float> x, int6
                       smaller(step, weight.inputs - input) * sizeof(T), ceil_div(count, kRows));
       for_each_row_tile<kRows>(count, [&](int64_t row, auto size) KC_INLINE {
         next.fetch_share();
-        dots_tile<size.value>(panel, strips, depth, these.from(row, k), lanes + row * kWidth, !k, last, target.from(row));
+        dots_tile<size.value>(panel, strips, depth, these.from(row, k), lanes + row * kWidth, !k, last,
+                              target.from(row));
       });
     }
   };
