@@ -1,7 +1,8 @@
-// The inner loops of attention: register-blocked products, and the steps of an online softmax.
+// The inner loops of attention: register-blocked products, and the steps of a softmax.
 #pragma once
 
 #include "kernels/kernel.h"
+#include "simd/columns.h"
 #include "simd/math.h"
 
 namespace kc {
@@ -13,6 +14,7 @@ constexpr int kPanelVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kPanelKeys = kRegisters == 32 && kPanelVectors == 2 ? 8 : 6;
 constexpr int kFewRows = kRegisters / 16 + 2;  // times four vectors of sums, they leave room for the operands
+constexpr int kScoredRows = kRegisters / 4;    // that share the transposing of keys
 constexpr float kHidden = -__builtin_inff();
 
 template <int N>
@@ -28,12 +30,12 @@ KC_INLINE inline void with_count(int count, Body body) {
   body(Count<Most>{});
 }
 
-// Calls body(first, Count) on groups of at most kFewRows rows. None is a single row unless all are.
-template <class Body>
+// Calls body(first, Count) on groups of at most `Most` rows. None is a single row unless all are.
+template <int Most = kFewRows, class Body>
 KC_INLINE inline void for_row_groups(int rows, Body body) {
   for (int row = 0, size; row < rows; row += size) {
-    size = rows - row == kFewRows + 1 ? kFewRows - 1 : smaller(kFewRows, rows - row);
-    with_count<kFewRows>(size, [&](auto count) KC_INLINE { body(row, count); });
+    size = rows - row == Most + 1 ? Most - 1 : smaller(Most, rows - row);
+    with_count<Most>(size, [&](auto count) KC_INLINE { body(row, count); });
   }
 }
 
@@ -70,9 +72,9 @@ class Lookahead {
   bool dense_;
 };
 
-// scores[key][lane] for `Keys` keys, from queries[feature][lane].
+// scores[key][lane] for `Keys` keys, from queries[feature][lane]. It raises `peaks` to them.
 template <int Keys, int Vectors>
-KC_INLINE inline void score_keys(const float* queries, Matrix keys, int64_t dim, float* scores) {
+KC_INLINE inline void score_keys(const float* queries, Matrix keys, int64_t dim, float* scores, float* peaks) {
   F32 sums[Keys][Vectors] = {};
 #pragma GCC unroll 2
   for (int64_t d = 0; d < dim; ++d) {
@@ -86,96 +88,132 @@ KC_INLINE inline void score_keys(const float* queries, Matrix keys, int64_t dim,
       for (int j = 0; j < Vectors; ++j) sums[i][j] = mul_add(key, query[j], sums[i][j]);
     }
   }
+#pragma GCC unroll 4
+  for (int j = 0; j < Vectors; ++j) {
+    F32 peak = load(peaks + j * kLanes);
 #pragma GCC unroll 8
-  for (int i = 0; i < Keys; ++i)
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) store(scores + i * kPanel + j * kLanes, sums[i][j]);
-}
-
-// Reads and writes up to three keys more than `count`.
-template <int Vectors>
-__attribute__((noinline)) void score_panel(const float* queries, Matrix keys, int count, int64_t dim, float* scores) {
-  int key = 0;
-  for (; count - key > 4 && (count - key != 8 || kPanelKeys == 8); key += kPanelKeys)
-    score_keys<kPanelKeys, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
-  for (; key < count; key += 4) score_keys<4, Vectors>(queries, keys.from(key), dim, scores + key * kPanel);
-}
-
-// scores[row][key] from queries[row][feature], four keys at a time. For each, `coming_bytes` are fetched.
-template <int Rows, class T>
-__attribute__((noinline)) void score_rows(const float* queries, Matrix keys, int count, int64_t dim, float* scores,
-                                          int pitch, Matrix coming, int64_t coming_bytes) {
-  for (int key = 0; key < count; key += 4) {
-    const T* rows[4];
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) rows[i] = keys.row<T>(smaller(key + i, count - 1));
-    const int64_t taken = smaller(4, count - key);
-    if (coming.step == coming_bytes)
-      for (int64_t byte = 0; byte < taken * coming_bytes; byte += 64) prefetch(coming.data, key * coming.step + byte);
-    else
-      for (int i = key; i < key + taken; ++i)
-        for (int64_t byte = 0; byte < coming_bytes; byte += 64) prefetch(coming.data, i * coming.step + byte);
-    F32 sums[Rows][4] = {};
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      F32 query[Rows];
-#pragma GCC unroll 4
-      for (int r = 0; r < Rows; ++r) query[r] = load(queries + r * dim + d);
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) {
-        const F32 features = load(rows[i] + d);
-#pragma GCC unroll 4
-        for (int r = 0; r < Rows; ++r) sums[r][i] = mul_add(features, query[r], sums[r][i]);
-      }
-    }
-#pragma GCC unroll 4
-    for (int r = 0; r < Rows; ++r)
-      write_as(scores + r * pitch + key, sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+    for (int i = 0; i < Keys; ++i) store(scores + i * kPanel + j * kLanes, sums[i][j]), peak = max_of(sums[i][j], peak);
+    store(peaks + j * kLanes, peak);
   }
 }
 
-// Some rows' share of a block of keys: totals[row] = totals[row] * decay[row] + sum of weight(row, key) * values[key].
+// Takes up to three keys more than `count`, and returns how many it took.
+template <int Vectors>
+__attribute__((noinline)) int score_panel(const float* queries, Matrix keys, int count, int64_t dim, float* scores,
+                                          float* peaks) {
+  int key = 0;
+  for (; count - key > 4 && (count - key != 8 || kPanelKeys == 8); key += kPanelKeys)
+    score_keys<kPanelKeys, Vectors>(queries, keys.from(key), dim, scores + key * kPanel, peaks);
+  for (; key < count; key += 4) score_keys<4, Vectors>(queries, keys.from(key), dim, scores + key * kPanel, peaks);
+  return key;
+}
+
+constexpr int kScoredKeys = 2 * kLanes;
+
+// scores[row][key] from queries[row][feature], for kScoredKeys keys. Each step fetches as many lines as it reads: the
+// adjacent ones from `ahead` on, or else one line of each row of `ahead` after another.
+template <int Rows, class T, bool Adjacent>
+__attribute__((noinline)) void score_some(const float* queries, Matrix keys, int64_t dim, float* scores, int pitch,
+                                          Matrix ahead) {
+  constexpr int kLines = kScoredKeys * Columns<T>::kCount * sizeof(T) / 64;
+  F32 sums[Rows][2] = {};
+  int rows_left = kScoredKeys;
+  add_columns<T>(EvenRows<kScoredKeys>(keys.data, keys.step), dim, queries, dim, sums, [&]() KC_INLINE {
+    const int64_t stride = Adjacent ? 64 : ahead.step;
+#pragma GCC unroll 8
+    for (int i = 0; i < kLines; ++i) prefetch(ahead.data, i * stride);
+    ahead.data += kLines * stride;
+    if (!Adjacent && !(rows_left -= kLines)) rows_left = kScoredKeys, ahead.data += 64 - kScoredKeys * stride;
+  });
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) store_two(scores + r * pitch, sums[r][0], sums[r][1], false);
+}
+
+// The same for `count` keys, and as many `coming` ones. It writes kScoredKeys scores at least.
+template <int Rows, class T>
+void score_rows(const float* queries, Matrix keys, int count, int64_t dim, float* scores, int pitch, Matrix coming) {
+  if (count < kScoredKeys) {
+    F32 sums[Rows][2] = {};
+    add_columns<T>(FewerRows<kScoredKeys>(keys.data, keys.step, count), dim, queries, dim, sums, [] {});
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) store_two(scores + r * pitch, sums[r][0], sums[r][1], false);
+    return;
+  }
+  const auto score = coming.step == dim * int64_t{sizeof(T)} ? score_some<Rows, T, true> : score_some<Rows, T, false>;
+  for (int next = 0; next < count; next += kScoredKeys) {
+    const int key = smaller(next, count - kScoredKeys);
+    score(queries, keys.from(key), dim, scores + key, pitch, coming.from(key));
+  }
+}
+
+// Some rows' share of some keys: weight(row, key) * values[key] is added to totals[row] for each key in turn.
 struct Mixture {
   const float* weights;
   int row_step, key_step;
   int count;
-  const float* decay;
   float* totals;
   int64_t width;  // of a row of totals: whole vectors
+  float* sums;    // of each row's weights, which only `Fetch` adds to
 };
+
+// Adds each of a row's adjacent weights in turn to its sum.
+template <int Rows>
+KC_INLINE inline void add_weights(const float* weights, int pitch, int count, float* sums) {
+  float own[Rows];
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) own[r] = sums[r];
+#pragma GCC unroll 4
+  for (int i = 0; i < count; ++i)
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r) own[r] += weights[r * pitch + i];
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) sums[r] = own[r];
+}
 
 template <int Rows, int Vectors, class T, bool Fetch>
 __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t column, Matrix values, Matrix coming) {
-  F32 sums[Rows][Vectors] = {};
+  float* const totals = mixture.totals + row * mixture.width + column;
+  const int64_t width = mixture.width;
+  F32 sums[Rows][Vectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) sums[r][j] = load(totals + r * width + j * kLanes);
   const int64_t row_step = Fetch ? mixture.row_step : 1, key_step = Fetch ? 1 : mixture.key_step;
   const float* weights = mixture.weights + row * row_step;
   const int64_t count = mixture.count;
+  // Where there are registers for them, the weights' own sums cost nothing here.
+  constexpr bool kSums = Fetch && Rows * (Vectors + 2) < kRegisters;
+  F32 weight_sums[Rows] = {};
+  if (Fetch && !kSums && !column) add_weights<Rows>(weights, row_step, count, mixture.sums + row);
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows * kSums; ++r) weight_sums[r] = splat(mixture.sums[row + r]);
 #pragma GCC unroll 2
   for (int64_t key = 0; key < count; ++key) {
     if constexpr (Fetch)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (size_t byte = 0; byte < Vectors * kLanes * sizeof(T); byte += 64)
         prefetch(coming.data, key * coming.step + byte);
     F32 weight[Rows];
-#pragma GCC unroll 4
-    for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * row_step + key * key_step]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      weight[r] = splat(weights[r * row_step + key * key_step]);
+      if (kSums) weight_sums[r] += weight[r];
+    }
+#pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
       const F32 value = load(values.row<T>(key) + column + j * kLanes);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) sums[r][j] = mul_add(value, weight[r], sums[r][j]);
     }
   }
-  float* const totals = mixture.totals + row * mixture.width + column;
-  const int64_t width = mixture.width;
-#pragma GCC unroll 4
-  for (int r = 0; r < Rows; ++r) {
-    const F32 decay = splat(mixture.decay[row + r]);
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) {
-      float* total = totals + r * width + j * kLanes;
-      store(total, mul_add(load(total), decay, sums[r][j]));
-    }
-  }
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) store(totals + r * width + j * kLanes, sums[r][j]);
+  if (!kSums || column) return;
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) mixture.sums[row + r] = weight_sums[r][0];
 }
 
 // With `Fetch`, a row's weights are adjacent and `coming` is fetched meanwhile. Without, a key's weights are adjacent.
@@ -183,9 +221,15 @@ template <class T, bool Fetch>
 void mix(const Mixture& mixture, int rows, Matrix values, Lookahead coming = {{}, 0, 0}) {
   for (int64_t column = 0, vectors; column < mixture.width; column += vectors * kLanes) {
     vectors = (mixture.width - column) / kLanes;
-    vectors = vectors >= 4 ? 4 : vectors >= 2 ? 2 : 1;
+    // With four chains, a single row would wait for each product.
+    vectors = Fetch && rows == 1 && vectors >= 8 ? 8 : vectors >= 4 ? 4 : vectors >= 2 ? 2 : 1;
     const int bytes =
         Fetch ? static_cast<int>(vectors * kLanes * sizeof(T) + row_groups(rows) - 1) / row_groups(rows) : 0;
+    if constexpr (Fetch)
+      if (vectors == 8) {
+        mix_tile<1, 8, T, Fetch>(mixture, 0, column, values, coming.share(bytes));
+        continue;
+      }
     for_row_groups(rows, [&](int row, auto size) KC_INLINE {
       constexpr int kRows = decltype(size)::value;
       const auto tile = vectors == 4   ? mix_tile<kRows, 4, T, Fetch>
@@ -196,14 +240,16 @@ void mix(const Mixture& mixture, int rows, Matrix values, Lookahead coming = {{}
   }
 }
 
-// e^x for x <= 0, or NaN. Rounding x log2(e) costs no more than rounding the score did. Weights under 1e-30 are zero,
-// since their products would be subnormal, and slow.
+// Weights under 1e-30 are zero, since their products would be subnormal, and slow.
+inline I32 is_negligible(F32 x) { return x < -69.f; }
+
+// e^x for x <= 0, or NaN. Rounding x log2(e) costs no more than rounding the score did.
 KC_INLINE inline F32 weight_of(F32 x) {
   constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
   const F32 rounded = mul_add(x, splat(kLog2E), splat(kRounder));
   const F32 r = mul_add(x, splat(kLog2E), kRounder - rounded);
   const F32 power = polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
-  return (F32)((I32)(power * (F32)((U32)rounded << 23)) & ~(x < -69.f));
+  return (F32)((I32)(power * (F32)((U32)rounded << 23)) & ~is_negligible(x));
 }
 
 // A hidden key's score is dropped, even if it is NaN.
@@ -250,16 +296,21 @@ inline F32 peak_of(const float* scores, int count, int step, F32 floor) {
   return max_of(even, odd);
 }
 
-// Turns those scores into weights, and returns their sum.
-inline F32 weigh(float* scores, int count, int step, F32 peak) {
-  F32 sum = {};
-#pragma GCC unroll 2
+// Turns those scores into weights. Each in turn is added to `sums`, and those other than zero are taken off `left`.
+template <bool Sums, bool Counts>
+KC_INTERLEAVED void weigh(const float* scores, float* weights, int count, int step, F32 peak, float* sums = nullptr,
+                          int32_t* left = nullptr) {
+  F32 sum = Sums ? load(sums) : F32{};
+  I32 zeros = {};
+#pragma GCC unroll 4
   for (int i = 0; i < count; ++i) {
-    const F32 weight = weight_of(load(scores + i * step) - peak);
-    store(scores + i * step, weight);
+    const F32 distance = load(scores + i * step) - peak, weight = weight_of(distance);
+    store(weights + i * step, weight);
     sum += weight;
+    zeros -= is_negligible(distance);
   }
-  return sum;
+  if (Sums) store(sums, sum);
+  if (Counts) write_as(left, read_as<I32>(left) - count + zeros);
 }
 
 }  // namespace tiles
