@@ -1,6 +1,7 @@
 """Calls that torch serves faster than a native kernel. They are kernels of this backend, so they are no fallback."""
 
 from math import isfinite, prod
+from typing import Literal
 
 import torch
 from torch.nn import functional
@@ -41,6 +42,27 @@ def _torch_linear_is_faster(call: kc.Call) -> str | None:
     return None
 
 
+def _torch_experts(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    indices: torch.Tensor,
+    weights: torch.Tensor,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+) -> torch.Tensor:
+    """The reference is torch's product for each expert."""
+    return kc.ops.experts(x, gate_up, down, indices, weights, activation, backend="reference")
+
+
+def _torch_experts_are_faster(call: kc.Call) -> str | None:
+    x, gate_up, down = call["x"], call["gate_up"], call["down"]
+    if not isinstance(gate_up, kc.TensorSpec) or not isinstance(down, kc.TensorSpec) or down.dtype != gate_up.dtype:
+        return "torch would need a copy of the experts in another dtype"
+    rows = kc.TensorSpec((prod(call["indices"].shape) // max(down.shape[0], 1), x.shape[1]), None, x.dtype, x.device)
+    reason = _torch_linear_is_faster(kc.Call("linear", dict(x=rows, weight=down, bias=None), call.device))
+    return reason and f"for each expert, {reason}"
+
+
 def _torch_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool = False, scale: float | None = None
 ) -> torch.Tensor:
@@ -74,6 +96,12 @@ def _many_rows(dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
     return [(x, weight), (x, weight, bias), (x, weight.T.contiguous().T, bias), (x.transpose(0, 1), weight, bias)]
 
 
+def _many_rows_for_each_expert(dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
+    x, weights = torch.randn(2 * _FEW_ROWS_ON_AMD, 24, dtype=dtype), torch.rand(2 * _FEW_ROWS_ON_AMD, 2, dtype=dtype)
+    gate_up, down = torch.randn(3, 20, 24, dtype=dtype) / 5, torch.randn(3, 24, 10, dtype=dtype) / 3
+    return [(x, gate_up, down, torch.randint(3, weights.shape), weights)]
+
+
 TORCH_ROUTES = {
     "attention": [
         kc.Kernel(
@@ -86,6 +114,18 @@ TORCH_ROUTES = {
             features=("amx_bf16",),
             accepts=_torch_attention_is_faster,
             note="torch's own attention, chosen because it uses this CPU's bfloat16 matrix units",
+        )
+    ],
+    "experts": [
+        kc.Kernel(
+            "experts",
+            _torch_experts,
+            name="torch",
+            priority=100,
+            dtypes=(torch.float32, torch.bfloat16, torch.float16),
+            accepts=_torch_experts_are_faster,
+            note="torch's own matrix products, chosen because they are faster for many rows of each expert",
+            samples=_many_rows_for_each_expert,
         )
     ],
     "linear": [
