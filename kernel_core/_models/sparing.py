@@ -40,7 +40,7 @@ def to_keep_learning(model: nn.Module, found: Found) -> dict[nn.Module, str]:
 def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
     """An adapter of the user's own making, say."""
     weights = {module: module.weight for module, each in found.items() if isinstance(each, Linear)}
-    weights |= {module: getattr(module, STACKS[0]) for module, each in found.items() if isinstance(each, Experts)}
+    weights |= {module: _learning_first(module) for module, each in found.items() if isinstance(each, Experts)}
     sizes = {module: each.numel() for module, each in weights.items() if isinstance(each, Tensor)}
     floats = {module for module in sizes if not codes_of(weights[module]) and not is_frozen(weights[module])}
     learning = {module for module in floats if weights[module].requires_grad}
@@ -51,6 +51,12 @@ def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
         learning -= {*vocabulary_layers(model), *(each for module in skipped for each in module.modules())}
     frozen = [module for module in sizes if not weights[module].requires_grad]
     return list(learning) if sum(map(sizes.__getitem__, learning)) < sum(map(sizes.__getitem__, frozen)) else []
+
+
+def _learning_first(experts: nn.Module) -> Tensor:
+    """Either of its stacks may be the one that learns."""
+    stacks: list[Tensor] = [getattr(experts, name) for name in STACKS]
+    return max(stacks, key=lambda each: each.requires_grad)
 
 
 def _heads_with_outliers(model: nn.Module, found: Found) -> Iterator[nn.Module]:

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWa
 
 ALL = list(transformers.AutoModelForCausalLM._model_mapping._model_mapping)
 REPLAYED = ["llama", "gemma3_text", "phi3", "gpt_neox", "gpt2", "cohere2", "olmo2", "opt", "bloom", "gptj", "falcon"]
-AS_WRITTEN = ["mixtral"]
+REPLAYED += ["mixtral"]
+AS_WRITTEN = ["gpt_oss"]
 WINDOWS = {r"sliding_window(_size)?|window_size|attention_chunk_size": 6}
 
 
