@@ -10,6 +10,7 @@ from .._composites.blocks import layer_sample, mlp_sample
 from .._composites.cached_attention import heads_sample
 from .._composites.pieces import projection
 from .._ops.arguments import Arguments
+from .._ops.builtin.experts import mixture_sample
 from .._ops.builtin.rope import tables
 from .._ops.samples import Inputs, having
 from .._quantized import quantize
@@ -117,6 +118,13 @@ def _attention_block(t: Inputs, size: tuple[int, int], weights: str, batch: int,
 
 def _mlp_block(t: Inputs, size: tuple[int, int, int], weights: str, **options: Any) -> Arguments:
     return _in_format(mlp_sample(t, *size, **options), weights)
+
+
+def _experts(t: Inputs, size: tuple[int, int, int], stacks: str, k: int, activation: str) -> Arguments:
+    given = mixture_sample(t, *size, 3, k) | dict(activation=activation)
+    given = _in_format(given | {f"{name}_weight": given[name].flatten(0, 1) for name in ("gate_up", "down")}, stacks)
+    matrices = {name: given.pop(f"{name}_weight") for name in ("gate_up", "down")}
+    return given | {name: each for name, each in matrices.items() if not isinstance(each, torch.Tensor)}
 
 
 def _cached_attention(t: Inputs, size: tuple[int, int], batch: int, angles: str | None, **options: Any) -> Arguments:
@@ -250,6 +258,13 @@ SPACES = {
     "norm_qkv": _products(_norm_qkv, _NORMED),
     "linear_add": _products(_linear_add, dict(bias=_BIAS, weights=tuple(_FORMATS))),
     "low_rank_add": _products(_low_rank_add, dict(rank=(16, 3), scale=(1.0, -0.4))),
+    "experts": Space(
+        _experts,
+        dict(stacks=tuple(_FORMATS), k=(2, 1, 3), activation=_ACTIVATIONS),
+        {"one row": (1, 128, 96), "a few rows": (4, 64, 40), "many rows": (35, 64, 96)},
+        {"very many rows": (530, 32, 32), "very many inner features": (2, 32, 4500)},
+        {"the widest rows": (2, 9024, 16)},
+    ),
     "mlp_block": Space(
         _mlp_block,
         dict(weights=tuple(_FORMATS), activation=_ACTIVATIONS, eps=(1e-6, 0.5)),

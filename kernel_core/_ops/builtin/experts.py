@@ -118,7 +118,7 @@ def _slack(arguments: Arguments, dtype: torch.dtype) -> Tensor:
     return slack
 
 
-def _mixture(t: Inputs, rows: int, hidden: int = 32, inner: int = 16, count: int = 4, k: int = 2) -> Arguments:
+def mixture_sample(t: Inputs, rows: int, hidden: int = 32, inner: int = 16, count: int = 4, k: int = 2) -> Arguments:
     return dict(
         x=t(rows, hidden),
         gate_up=t(count, 2 * inner, hidden, scale=max(hidden, 1) ** -0.5),
@@ -129,39 +129,41 @@ def _mixture(t: Inputs, rows: int, hidden: int = 32, inner: int = 16, count: int
 
 
 def _with_nan_in_one_expert(t: Inputs) -> Arguments:
-    given = _mixture(t, 3)
+    given = mixture_sample(t, 3)
     return dict(given, down=having(given["down"], nan, (3, 5, 0)), indices=torch.tensor([[0, 1], [3, 2], [2, 0]]))
 
 
 _ANY: Samples = {
-    "decode": lambda t: _mixture(t, 1, 288, 96, 6, 4),
-    "prefill": lambda t: _mixture(t, 70, 96, 80, 5),
-    "a batch decoding": lambda t: _mixture(t, 5, count=6, k=3),
-    "one expert for all rows": lambda t: dict(_mixture(t, 140), indices=t.integers(2, 3, 140, 2)),
-    "an expert twice in a row": lambda t: dict(_mixture(t, 9), indices=t.integers(0, 2, 9, 2)),
-    "experts that end within tiles": lambda t: _mixture(t, 6, 21, 13, 5),
-    "gelu": lambda t: dict(_mixture(t, 3), activation="gelu"),
-    "gelu_tanh": lambda t: dict(_mixture(t, 3), activation="gelu_tanh"),
-    "strided input": lambda t: dict(_mixture(t, 3), x=t(32, 3).T, weights=t(2, 3, dtype=t.other).T),
-    "int32 indices": lambda t: dict(_mixture(t, 3), indices=t.integers(0, 4, 3, 4, dtype=torch.int32)[:, ::2]),
+    "decode": lambda t: mixture_sample(t, 1, 288, 96, 6, 4),
+    "prefill": lambda t: mixture_sample(t, 70, 96, 80, 5),
+    "a batch decoding": lambda t: mixture_sample(t, 5, count=6, k=3),
+    "one expert for all rows": lambda t: dict(mixture_sample(t, 140), indices=t.integers(2, 3, 140, 2)),
+    "an expert twice in a row": lambda t: dict(mixture_sample(t, 9), indices=t.integers(0, 2, 9, 2)),
+    "experts that end within tiles": lambda t: mixture_sample(t, 6, 21, 13, 5),
+    "gelu": lambda t: dict(mixture_sample(t, 3), activation="gelu"),
+    "gelu_tanh": lambda t: dict(mixture_sample(t, 3), activation="gelu_tanh"),
+    "strided input": lambda t: dict(mixture_sample(t, 3), x=t(32, 3).T, weights=t(2, 3, dtype=t.other).T),
+    "int32 indices": lambda t: dict(mixture_sample(t, 3), indices=t.integers(0, 4, 3, 4, dtype=torch.int32)[:, ::2]),
     "terms of one sign": lambda t: dict(
-        _mixture(t, 2, count=2), gate_up=t(2, 128, 32, scale=0.01, mean=0.1), down=t(2, 32, 64, scale=0.01, mean=0.05)
+        mixture_sample(t, 2, count=2),
+        gate_up=t(2, 128, 32, scale=0.01, mean=0.1),
+        down=t(2, 32, 64, scale=0.01, mean=0.05),
     ),
-    "zero rows": lambda t: _mixture(t, 0),
-    "no expert for any row": lambda t: _mixture(t, 3, k=0),
-    "zero inner features": lambda t: _mixture(t, 3, inner=0),
-    "NaN": lambda t: dict(_mixture(t, 3), x=having(t(3, 32), nan, (1, 31))),
-    **sized("rows", _mixture, (2, 17, 130)),
-    **sized("inner", lambda t, n: _mixture(t, 2, 33, n, 3), (1, 17, 65)),
+    "zero rows": lambda t: mixture_sample(t, 0),
+    "no expert for any row": lambda t: mixture_sample(t, 3, k=0),
+    "zero inner features": lambda t: mixture_sample(t, 3, inner=0),
+    "NaN": lambda t: dict(mixture_sample(t, 3), x=having(t(3, 32), nan, (1, 31))),
+    **sized("rows", mixture_sample, (2, 17, 130)),
+    **sized("inner", lambda t, n: mixture_sample(t, 2, 33, n, 3), (1, 17, 65)),
 }
 _DENSE: Samples = {
     "transposed experts": lambda t: dict(
-        _mixture(t, 3), gate_up=t(4, 32, 32, scale=0.2).mT, down=t(4, 16, 32, scale=0.2).mT
+        mixture_sample(t, 3), gate_up=t(4, 32, 32, scale=0.2).mT, down=t(4, 16, 32, scale=0.2).mT
     ),
-    "experts of another dtype": lambda t: dict(_mixture(t, 3), down=t(4, 32, 16, scale=0.2, dtype=t.other)),
+    "experts of another dtype": lambda t: dict(mixture_sample(t, 3), down=t(4, 32, 16, scale=0.2, dtype=t.other)),
     "NaN in one expert": _with_nan_in_one_expert,
-    "an infinite share": lambda t: dict(_mixture(t, 3, k=1), weights=having(t(3, 1), inf, 1)),
-    "zero features": lambda t: _mixture(t, 3, 0),
+    "an infinite share": lambda t: dict(mixture_sample(t, 3, k=1), weights=having(t(3, 1), inf, 1)),
+    "zero features": lambda t: mixture_sample(t, 3, 0),
 }
 
 

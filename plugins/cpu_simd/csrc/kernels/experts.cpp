@@ -3,6 +3,7 @@
 // Each choice of an expert by a row is a "pair". Pairs are sorted by expert, so that an expert's weights are read once
 // for all of its rows. Their outputs are kept apart, and each row then adds its own in the order of k.
 #include "kernels/activations.h"
+#include "kernels/matmul/floats.h"
 #include "kernels/matmul/multiply.h"
 #include "kernels/rows.h"
 
@@ -26,7 +27,9 @@ class Stack {
   }
 
   const Weight& weight() const { return weight_; }
-  int64_t count(int64_t outputs) const { return whole_.name ? whole_.shape[0] : outputs ? weight_.outputs / outputs : 0; }
+  int64_t count(int64_t outputs) const {
+    return whole_.name ? whole_.shape[0] : outputs ? weight_.outputs / outputs : 0;
+  }
 
   void require_shape(Call& call, int64_t count, int64_t outputs, int64_t inputs) {
     const int64_t shape[] = {count, outputs, inputs};
@@ -45,7 +48,15 @@ class Stack {
       return room;
     }
     const int64_t first = expert * outputs_ + outputs.begin, skipped = first % kTile;
-    multiply(weight_, input, rows, {first - skipped, first + outputs.size()}, room);
+    const Range tiles = {first - skipped, first + outputs.size()};
+    if (input.rounded() || !weight_.inputs) {
+      multiply(weight_, input, rows, tiles, room);
+    } else {  // `multiply` would sum in another order for few rows than for many
+      const Unpack unpack = weight_.bits == 8 ? unpack_codes<8> : unpack_codes<4>;
+      for_each_panel(rows.size(), tiles, room, [&](int64_t output, int64_t row, int64_t count, Rows<float> target) {
+        KC_FLOAT_TARGET::float_panel(weight_, unpack, output, input.floats(rows.begin + row), count, target);
+      });
+    }
     return room.from(0, skipped);
   }
 
@@ -82,7 +93,8 @@ class Groups {
     for (int64_t expert = 0; expert < experts_; ++expert) {
       const int64_t size = next_[expert], end = pairs_ + size;
       const int64_t height = size > kRowBlock ? round_up(ceil_div(size, ceil_div(size, kRowBlock)), 4) : size;
-      for (int64_t row = pairs_; row < end; row += height) groups_[count_++] = {expert, {row, smaller(row + height, end)}};
+      for (int64_t row = pairs_; row < end; row += height)
+        groups_[count_++] = {expert, {row, smaller(row + height, end)}};
       next_[expert] = pairs_, pairs_ = end;
     }
     for (int64_t pair = 0; pair < pairs; ++pair) places_[pair] = next_[indices[pair]]++;
@@ -180,7 +192,8 @@ void experts(Call& call) {
     });
     groups.for_each_strip(hidden, features, 1, [&](int64_t expert, Range these, Range outputs, Rows<float> room) {
       const Rows<float> sums = down.product(expert, activated, these, outputs, room);
-      for (int64_t r = 0; r < these.size(); ++r) convert(sums[r], held[these.begin + r] + outputs.begin, outputs.size());
+      for (int64_t r = 0; r < these.size(); ++r)
+        convert(sums[r], held[these.begin + r] + outputs.begin, outputs.size());
     });
     parallel_for(height, 1.0 * pairs * hidden, [&](int64_t begin, int64_t end, Arena& scratch) {
       RowReader<float> reader(weights, done + begin, scratch);
