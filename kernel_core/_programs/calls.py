@@ -83,6 +83,8 @@ _SIGNATURES: dict[str, Callable[..., tuple[Args, Kwargs]]] = {
     "var": _variance,
     "softmax": lambda input, dim, dtype=None: ((input, dim, dtype), {}),
     "topk": lambda input, k, dim=-1, largest=True, sorted=True: ((input, k, dim, largest, sorted), {}),
+    "zeros_like": lambda input: ((input,), {}),
+    "gather": lambda input, dim, index: ((input, dim, index), {}),
     "cat": lambda tensors, dim=0, *, axis=None: ((list(tensors), dim if axis is None else axis), {}),
     "stack": lambda tensors, dim=0: ((list(tensors), dim), {}),
     "gelu": lambda input, *, approximate="none": ((input,), dict(approximate=approximate)),
@@ -215,6 +217,8 @@ def _written(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
         node = call(graph, getattr(FUNCTIONS, plain), args, kwargs)
         if node.dtype == target.dtype and node.shape == target.shape:
             return Rebound([node])
+    if plain == "scatter" and is_own and target.name == "zeros_like":  # a router's mask
+        return Rebound([graph.add("pure", plain, FUNCTIONS.scatter, args, kwargs, target.shape, target.dtype)])
     if plain not in _ELEMENTWISE and plain not in _WRITES:  # it may change the tensor's metadata
         raise Refusal(f"calls {name}")
     node = graph.add("kept", name, fn, args, kwargs, (), None)
@@ -258,7 +262,7 @@ def _softmax(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> No
 
 
 def _largest(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A router's choice. The results are new tensors, so that scaling them in place is no effect."""
+    """Routers change the results of this and the next two in place. That is no effect, since they are new tensors."""
     source, k, dim = args[:3]
     if not source.ndim or type(k) not in (int, Size):
         return None
@@ -267,6 +271,16 @@ def _largest(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     both = graph.add("pure", name, fn, args, kwargs, (), None)
     items = [graph.item(both, index, shape, dtype) for index, dtype in enumerate((source.dtype, torch.int64))]
     return torch.return_types.topk(items)
+
+
+def _zeros(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Node:
+    node = graph.add("pure", name, fn, args, kwargs, args[0].shape, args[0].dtype)
+    node.requires_grad = False
+    return node
+
+
+def _gathered(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Node:
+    return graph.add("pure", name, fn, args, kwargs, args[2].shape, args[0].dtype)
 
 
 def _joined(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> Node:
@@ -328,6 +342,8 @@ _RULES: dict[str, Callable[..., Node | None]] = {
     **dict.fromkeys(("layer_norm", "rms_norm"), _norm),
     "softmax": _softmax,
     "topk": _largest,
+    "zeros_like": _zeros,
+    "gather": _gathered,
     "repeat_interleave": _repeated,
     "scaled_dot_product_attention": _attended,
 }
