@@ -124,6 +124,13 @@ def test_a_wrong_kernel_or_peer_is_not_timed(bench):
         measure(replace(case, routes={"peer": bench("routes").Route(wrong)}), rounds=1, with_compile=False)
 
 
+def test_a_mixture_is_measured_beside_a_dense_model(root):
+    results = run(root, "benchmarks.mixtures", "--model", "mixtral", "--layers", "1", "--rounds", "1")["results"]
+    assert [each["model"] for each in results] == ["llama", "mixtral"]
+    assert results[1]["megabytes"] > results[0]["megabytes"]
+    assert results[1]["of_float32"] < 0.3
+
+
 def test_decoders_of_other_families_have_llamas_size(root):
     results = run(root, "benchmarks.decoders", "--model", "gpt_neox", "--layers", "1", "--rounds", "1")["results"]
     assert [each["model"] for each in results] == ["llama", "gpt_neox"]
