@@ -215,7 +215,8 @@ def quantize(weight: torch.Tensor, bits: int = 8, group_size: int = 32) -> Quant
         raise bad_argument("weight", kind_of(weight), "a dense torch tensor that holds data", of="quantize")
     if weight.ndim != 2 or not weight.is_floating_point():
         came = f"{dtype_name(weight.dtype)}{list(weight.shape)}"
-        raise bad_argument("weight", came, "a floating matrix (outputs, inputs)", of="quantize")
+        hint = "; for a stack of experts, give its .flatten(0, 1)" * (weight.ndim == 3)
+        raise bad_argument("weight", came, f"a floating matrix (outputs, inputs){hint}", of="quantize")
     check_storage("quantize", weight=weight)
     largest = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)
     shape = (weight.shape[0], weight.shape[1])

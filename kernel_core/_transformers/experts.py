@@ -130,11 +130,17 @@ def _activation(recorder: Recorder, gate_of: Callable[[Any], Any], x: Node, inne
     out = trial.outputs[0]
     if is_asked or assumed or any(each.kind == "kept" for each in trial.nodes):
         return None
-    if type(out) is not Node or (out.kind, out.name) != ("op", "gated_activation"):
+    if type(out) is not Node or out.dtype != x.dtype or (out := _uncast(out, x)).fn is not OPS["gated_activation"]:
         return None
-    halves = [(each.name, each.args, each.shape[1:]) for each in (out.kwargs["gate"], out.kwargs["up"])]
+    halves = [(each.name, each.args, each.shape[1:]) for each in (_uncast(out.kwargs[n], x) for n in ("gate", "up"))]
     is_plain = halves == [("narrow", (both, 1, start, 1), (inner,)) for start in (0, inner)]
     return out.kwargs["activation"] if is_plain else None
+
+
+def _uncast(node: Node, x: Node) -> Node:
+    """Without a cast to float32 or back, since kernels compute in that anyway."""
+    is_idle = node.name == "to" and {node.dtype, node.args[0].dtype} == {x.dtype, torch.float32}
+    return node.args[0] if is_idle and x.dtype.itemsize < 4 else node
 
 
 def _surprises(recorder: Recorder, function: FunctionType, seen: set[object]) -> Iterator[str]:

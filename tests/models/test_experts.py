@@ -31,6 +31,7 @@ MIXTURES = {
         | dict(qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8),
     ),
 }
+SOME_QUICKLY = [pytest.param(each, marks=[pytest.mark.slow] * (each != "qwen2_moe")) for each in MIXTURES]
 KEY = "model.layers.0.mlp.experts.gate_up_proj"
 
 
@@ -69,7 +70,7 @@ def assert_same_logits(model, twin, ids):
         assert_close(model(ids).logits, twin(ids).logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", SOME_QUICKLY)
 def test_a_float_mixture_replays_whole_layers_to_the_stock_result(pair, batch, traced, family):
     model, stock = pair(None, family)
     options = dict(max_new_tokens=3, min_new_tokens=3, return_dict_in_generate=True, output_logits=True, **batch)
@@ -102,7 +103,7 @@ def test_an_int8_mixture_is_under_three_tenths_of_its_size(mixture):
     assert kc.report(model).quantized_share > 0.98
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", SOME_QUICKLY)
 def test_a_quantized_mixture_saves_and_loads_and_loads_quantized(mixture, ids, family, tmp_path):
     model = mixture(family)
     model.save_pretrained(tmp_path / "float")
@@ -265,6 +266,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_experts_that_compute_something_else_stay_float(mixture, ids, monkeypatch, change):
     model = mixture(num_hidden_layers=1, experts_implementation="grouped_mm")
@@ -276,7 +278,7 @@ def test_experts_that_compute_something_else_stay_float(mixture, ids, monkeypatc
     assert details(kc.report(model).left, "experts")
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [pytest.param(None, marks=pytest.mark.slow), "int8"])
 @pytest.mark.parametrize("change", [*CHANGES, "a hook"])
 def test_a_later_change_takes_effect(pair, ids, monkeypatch, change, quantize):
     model, twin = pair(quantize, num_hidden_layers=1, experts_implementation="grouped_mm")
@@ -306,13 +308,25 @@ def test_gpt_oss_keeps_float_experts_and_says_why(build):
     assert details(kc.report(model).left, "0.mlp.experts") == ["GptOssExperts has biases"]
 
 
-def test_a_router_that_is_a_linear_layer_stays_float(build):
-    sizes = dict(num_experts=4, attn_layer_period=1, attn_layer_offset=0, expert_layer_period=1, expert_layer_offset=0)
-    model = kc.kernelize(build("JambaForCausalLM", **sizes), quantize="int8")
-    report = kc.report(model)
-    assert "it is a router" in details(report.left, "0.feed_forward.router")[0]
-    assert type(model.model.layers[0].feed_forward.router.weight) is torch.nn.Parameter
-    assert details(report.replaced, "0.feed_forward.experts") == ["experts, silu, int8"]
+def test_a_router_that_is_a_linear_layer_stays_float(mixture):
+    block = torch.nn.ModuleDict(dict(gate=torch.nn.Linear(32, 4), other=torch.nn.Linear(32, 4)))
+    block["experts"] = experts_of(mixture())
+    report = kc.report(kc.kernelize(block, quantize="int8"))
+    assert "it is a router" in details(report.left, "gate")[0]
+    assert [each.detail for each in report.replaced if "int8" in each.detail] == [
+        "quantized_linear, int8",
+        "experts, silu, int8",
+    ]
+
+
+def test_a_router_that_masks_in_place_leaves_the_cache_to_grow_in_place(build, ids):
+    sizes = dict(_FOUR, n_routed_experts=4, n_group=2, topk_group=1, first_k_dense_replace=0)
+    model, stock = (build("Glm4MoeForCausalLM", **sizes) for _ in range(2))
+    options = dict(max_new_tokens=3, min_new_tokens=3, return_dict_in_generate=True, output_logits=True)
+    generated = kc.kernelize(model).generate(ids, **options)
+    assert_close(generated.logits, stock.generate(ids, **options).logits, rtol=1e-4, atol=1e-4)
+    keys = generated.past_key_values.layers[0].keys
+    assert keys.untyped_storage().nbytes() > keys.nbytes
 
 
 def test_experts_that_are_set_to_learn_stay_float(mixture):
@@ -344,6 +358,7 @@ def test_a_dispatch_mode_and_autocast_get_the_values_of_the_codes(pair):
         assert_close(experts_of(model)(*given), expected, rtol=0, atol=0.03 * float(expected.abs().max()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_compiled_experts_run_the_op_and_notice_a_change(pair, traced, quantize):
     experts, twin = map(experts_of, pair(quantize))

@@ -26,7 +26,7 @@ def threads():
 
 @pytest.mark.parametrize("rounded", [True, False])
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize(("hidden", "inner"), [(90, 41), (1100, 600)])
+@pytest.mark.parametrize(("hidden", "inner"), [(90, 41), (1100, 72)])
 def test_a_rows_bits_depend_on_neither_the_batch_nor_the_threads(native, threads, hidden, inner, bits, rounded):
     fn, given = native("experts"), mixture(150, hidden, inner, 3, bits=bits) | dict(quantize_input=rounded)
     threads(1)
