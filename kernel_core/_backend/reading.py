@@ -8,13 +8,13 @@ from torch import fx
 
 from .._ops.op import Op
 from .._programs.graph import Graph, Node, Refusal, mapped
+from .._programs.lowering import plugins_kernel
 from .._programs.patterns import BodyRecorder
 from .._programs.proxies import handle_of
 from .._programs.sizes import Symbol, hint, is_unknown
 from .._programs.tables import repeats
 from .._programs.tensors import Shape
 from .._programs.views import alias
-from .._selection.choice import select
 from .._torch import is_plain_fake
 
 _T = TypeVar("_T")
@@ -48,9 +48,7 @@ class _CompiledGraph(Graph):
     def op(self, op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], like: list[Any] | None = None) -> Any:
         """Inductor does better than the reference, and than a kernel that only calls torch."""
         made = super().op(op, args, kwargs, like)
-        call = next(each for each in reversed(self.nodes) if each.fn is op)
-        chosen = select(self.checked(op, call.kwargs).request).chosen
-        kernel = chosen.registered.kernel if chosen and chosen.registered and not chosen.reference else None
+        kernel = plugins_kernel(self, next(each for each in reversed(self.nodes) if each.fn is op))
         if op.mutates or kernel is None or kernel.wraps_torch:
             raise Refusal(f"no plugin takes its {op.name}")
         return made

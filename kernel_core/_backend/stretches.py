@@ -37,7 +37,7 @@ def matched_stretches(whole: fx.Graph, symbols: Symbols) -> list[Stretch]:
 
 
 def _matched(whole: fx.Graph, symbols: Symbols) -> list[Stretch]:
-    found = []
+    found, last_write = [], next(filter(_writes, reversed(whole.nodes)), None)
     for calls, gradients in _runs(whole, symbols):
         with torch.set_grad_enabled(gradients):
             reader = _read(calls, symbols)
@@ -47,7 +47,7 @@ def _matched(whole: fx.Graph, symbols: Symbols) -> list[Stretch]:
                 graph = reader.finished(results)
             except Refusal:
                 continue
-            graph.is_written_later = any(_writes(each) for each in whole.nodes if each > calls[-1])
+            graph.is_written_later = last_write is not None and last_write > calls[-1]
             lower(matcher := Matcher(graph))
             fuse(matcher)
         if any(each.kind == "op" for each in graph.nodes):

@@ -74,7 +74,9 @@ class _Writer:
             arguments = mapped(node.kwargs, self._value)
             for name, dtype in self._graph.checked(node.fn, node.kwargs).casts.items():  # autocast's
                 arguments[name] = self._whole.call_method("to", (arguments[name], dtype))
-            return self._whole.call_function(compiled_op(node.fn).opaque, tuple(flattened(node.fn, arguments)))
+            torch_op = compiled_op(node.fn).torch_op
+            opaque = torch_op.opaque if self._graph.gradients else torch_op.inference
+            return self._whole.call_function(opaque, tuple(flattened(node.fn, arguments)))
         function, args = as_call(self._graph, node) if node.kind == "view" else (node.fn, node.args)
         args, kwargs = mapped((args, node.kwargs), self._value)
         if getattr(function, "__objclass__", None) is METHODS:

@@ -45,7 +45,8 @@ class Compiled:
         while self.name in _by_torch_name:  # defined again, as a notebook's cell is run again
             self.name += "_again"
         _by_torch_name[self.name] = self
-        self.opaque = TorchOp(self.name, op, call).opaque
+        self.torch_op = TorchOp(self.name, op, call)
+        self.opaque = self.torch_op.opaque
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What Dynamo sees of a call."""

@@ -44,10 +44,17 @@ class TorchOp:
         # For an op whose body decides its outputs: the dtypes that compiled code was told to expect.
         self._promised: dict[Hashable, set[tuple[torch.dtype, ...]]] = {}
         parameters = ", ".join([*(_schema(parameter, op.mutates) for parameter in op.parameters), *_OPTIONS])
-        self.opaque = _define(
-            name, f"({parameters}) -> ({', '.join(['Tensor'] * op.returns)})", self._run, self._describe
-        )
+        self._signature = f"({parameters}) -> ({', '.join(['Tensor'] * op.returns)})"
+        self.opaque = _define(name, self._signature, self._run, self._describe)
         _library.impl(name, self._differentiate, "Autograd")
+
+    @cached_property
+    def inference(self) -> Any:
+        """For a call that is known to need no gradient, which then enters Python once and not twice."""
+        name = f"{self._name}__inference"
+        defined = _define(name, self._signature, self._run, self._describe)
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        return defined
 
     def _unflattened(self, flat: Sequence[Any]) -> tuple[Arguments, Callable[..., Any], str | None]:
         """The op's arguments, the callable that applies the options, and the device type."""
@@ -67,12 +74,12 @@ class TorchOp:
 
     def _run(self, *flat: Any) -> Any:
         arguments, call, _ = self._unflattened(flat)
-        return self._as_result(self._held(arguments, call(**arguments)))
+        return self._as_result(self._held(arguments, call(**arguments), _tensors_in(flat)))
 
     def _as_result(self, outputs: Sequence[Tensor]) -> Any:
         return outputs[0] if self.op.returns == 1 else tuple(outputs) or None
 
-    def _held(self, arguments: Arguments, result: Any) -> list[Tensor]:
+    def _held(self, arguments: Arguments, result: Any, given: list[Tensor]) -> list[Tensor]:
         """Compiled code trusts `_describe`, so a kernel's result is held to it as far as that is cheap."""
         outputs = as_outputs(result) if self.op.returns else []
         for output, expected in zip(outputs, self.op.outputs(arguments) if self.op.outputs else (), strict=False):
@@ -82,7 +89,7 @@ class TorchOp:
         promised = self._promised and self._promised.get(_kinds(arguments.values()))
         if promised and (dtypes := tuple(output.dtype for output in outputs)) not in promised:
             raise KernelCoreError(f"a kernel for {self.op.name} returned {dtypes}, expected {next(iter(promised))}")
-        return handles.own_memory(outputs, tensors_of(arguments))
+        return handles.own_memory(outputs, given)
 
     def _describe(self, *flat: Any) -> Any:
         arguments, _, device_type = self._unflattened(flat)
@@ -126,7 +133,7 @@ class TorchOp:
             arguments, call, _ = self._unflattened(_with_tensors(flat, inputs))
             written = {name: arguments[name] for name in self.op.mutates}
             arguments |= map_items(written, lambda _, each: each if each is None else each.clone())
-            results = self._held(arguments, call(**arguments))
+            results = self._held(arguments, call(**arguments), tensors_of(arguments))
             return results + handles.own_memory(self._written(arguments), results)
 
         outputs, handle = handles.record(run, _tensors_in(flat), needs)
@@ -167,7 +174,13 @@ class _Halves(torch.autograd.Function):
 
 
 def _tensors_in(flat: Sequence[Any]) -> list[Tensor]:
-    return tensors_of(dict(enumerate(flat)))
+    found = []
+    for value in flat:  # each call pays for this
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)) and value and type(value[0]) is not int:
+            found += [each for each in value if isinstance(each, Tensor)]
+    return found
 
 
 def _with_tensors(flat: Sequence[Any], inputs: Iterable[Tensor]) -> list[Any]:

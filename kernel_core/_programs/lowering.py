@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .._ops.op import OPS, Op
-from .._plugins.records import PARTS
+from .._plugins.records import PARTS, Kernel
 from .._selection.choice import select
 from .._selection.contenders import Contender
 from .._selection.pinned import PinnedRanking
@@ -124,9 +124,15 @@ def _attention(graph: Graph, node: Node) -> Node | None:
     return None if not has_cache and _only_wraps_torch(graph, made) else made
 
 
-def _only_wraps_torch(graph: Graph, call: Node) -> bool:
+def plugins_kernel(graph: Graph, call: Node) -> Kernel | None:
+    """The one that would serve an op's call, unless that is the reference."""
     chosen = select(graph.checked(call.fn, call.kwargs).request).chosen
-    return bool(chosen and chosen.registered and chosen.registered.kernel.wraps_torch)
+    return chosen.registered.kernel if chosen and chosen.registered and not chosen.reference else None
+
+
+def _only_wraps_torch(graph: Graph, call: Node) -> bool:
+    kernel = plugins_kernel(graph, call)
+    return kernel is not None and kernel.wraps_torch
 
 
 def _unscaled(graph: Graph, q: Node) -> tuple[Node, float] | None:
