@@ -165,7 +165,8 @@ def test_it_is_off_by_default_and_stays_as_it_was_last_set(twins):
     _, model = twins(layer)
     assert not drops(model)
     assert drops(kc.kernelize(model, drop_padding=True))
-    assert drops(kc.kernelize(model)) and drops(copy.deepcopy(model))
+    assert drops(kc.kernelize(model))
+    assert drops(copy.deepcopy(model))
     assert not drops(kc.kernelize(copy.deepcopy(model), drop_padding=False))
     assert not drops(kc.kernelize(kc.restore(model)))
     with pytest.raises(kc.ArgumentError, match=r"drop_padding.*True or False"):

@@ -102,5 +102,6 @@ def test_a_batch_norm_that_learns_its_statistics_runs_as_written(twins):
     stock, model = twins(lambda m, x, mean: F.batch_norm(x, mean, torch.ones(4), training=True))
     x, means = torch.randn(3, 4), torch.zeros(2, 4)
     assert_close(model(x, means[0]), stock(x, means[1]))
-    assert means[0].any() and torch.equal(*means)
+    assert means[0].any()
+    assert torch.equal(*means)
     assert "as written" in model.status()

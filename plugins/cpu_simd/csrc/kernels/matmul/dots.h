@@ -43,7 +43,7 @@ KC_INLINE inline U32 repeat_word(const char* source) { return U32{} + read_as<ui
 KC_INLINE inline F32 block_scale(const char* block) { return splat(read_as<float>(block)); }
 
 // One block of R rows with the codes as they lie, which it steps past.
-template <int Bits, int R>
+template <int Bits, bool Prefetches = true, int R>
 KC_INLINE inline void block_sums(Codes& weight, const char* block, int64_t pitch, int64_t length,
                                  U32 (&sums)[R][kVectors]) {
   using D = Dot<Bits>;
@@ -54,7 +54,7 @@ KC_INLINE inline void block_sums(Codes& weight, const char* block, int64_t pitch
   const char* levels = block + sizeof(BlockHeader);
   const auto eight_inputs = [&]() KC_INLINE {
     KC_UNROLL for (int word = 0; word < kWords; ++word) {
-      weight.prefetch_word(word);
+      if constexpr (Prefetches) weight.prefetch_word(word);
       KC_UNROLL for (int part = 0; part < D::kParts; ++part, levels += 4) {
         U32 codes[kVectors];
         KC_UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = D::part(weight.word(word, v), part);
@@ -84,11 +84,12 @@ KC_INLINE inline void block_sums(Codes& weight, const char* block, int64_t pitch
 // A block of a paired panel is the outputs' own products, then both parts of each word.
 constexpr int64_t paired_vectors(int64_t length) { return (1 + length / 2) * kVectors; }
 
+template <bool Prefetches = true>
 KC_INLINE inline U32* pair_block(Codes& weight, int64_t length, U32* panel) {
   U32 own[kVectors] = {};
   U32* target = panel + kVectors;
   for (int64_t k = 0; k < length; k += 4, weight.codes += kWordBytes, target += 2 * kVectors) {
-    weight.prefetch_word(0);
+    if constexpr (Prefetches) weight.prefetch_word(0);
     KC_UNROLL for (int v = 0; v < kVectors; ++v) {
       const U32 word = weight.word(0, v), even = Dot<8>::part(word, 0), odd = Dot<8>::part(word, 1);
       own[v] = Dot<8>::add(own[v], even, odd);

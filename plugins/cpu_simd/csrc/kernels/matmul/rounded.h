@@ -66,6 +66,22 @@ struct Blocks {
         per_group(weight.group_size >> __builtin_ctzll(length)) {}
 };
 
+// Fetches the codes that come next, evenly over the blocks of two or more row tiles, so that memory and arithmetic
+// overlap. A burst would stall the loop: a core has room for only a few misses at a time.
+template <int Bits>
+struct Lookahead {
+  static constexpr int kLines = kPanel * Bits / 32;  // half of those of a block of 32
+  const char* codes;
+  int64_t step;
+
+  Lookahead(const char* next, int64_t bytes, int64_t blocks, int64_t rows)
+      : codes(next), step(bytes / (kLines * blocks * ceil_div(rows, kDotRows))) {}
+
+  KC_INLINE void fetch() {
+    KC_UNROLL for (int i = 0; i < kLines; ++i, codes += step) prefetch(codes, 0);
+  }
+};
+
 template <int R>
 KC_INLINE inline void add_scaled(const U32 (&sums)[R][kVectors], const F32 (&scales)[kVectors], const char* block,
                                  int64_t pitch, F32 (&totals)[R][kVectors]) {
@@ -75,13 +91,16 @@ KC_INLINE inline void add_scaled(const U32 (&sums)[R][kVectors], const F32 (&sca
   });
 }
 
-template <int Bits, int R>
-__attribute__((noinline)) void rounded_tile(Codes weight, const Blocks blocks, Rows<const char> x, Rows<float> out) {
+// A tile that is alone prefetches as it streams the codes. Otherwise it has a share of `next`.
+template <int Bits, int R, bool Alone>
+__attribute__((noinline)) void rounded_tile(Codes weight, const Blocks blocks, Rows<const char> x, Rows<float> out,
+                                            Lookahead<Bits>* next) {
   F32 totals[R][kVectors] = {};
   const char* block = x.data;
   for (int64_t left = blocks.count, in_group = blocks.per_group; left; --left) {
     U32 sums[R][kVectors];
-    block_sums<Bits>(weight, block, x.pitch, blocks.length, sums);
+    if constexpr (!Alone) next->fetch();
+    block_sums<Bits, Alone>(weight, block, x.pitch, blocks.length, sums);
     F32 scales[kVectors];
     KC_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = weight.scale(v);
     weight.prefetch_scales();
@@ -95,12 +114,13 @@ __attribute__((noinline)) void rounded_tile(Codes weight, const Blocks blocks, R
 // In `panel`, each block is followed by its scales.
 template <int R>
 __attribute__((noinline)) void paired_tile(const U32* panel, int64_t count, int64_t length, Rows<const char> x,
-                                           Rows<float> out, bool add) {
+                                           Rows<float> out, bool add, Lookahead<8>& next) {
   F32 totals[R][kVectors] = {};
   // One chain over all blocks, as in rounded_tile, so that a row's bits do not depend on the number of rows.
   if (add) for_each_register<R>([&](int r, int v) KC_INLINE { totals[r][v] = load(out[r] + v * kLanes); });
   for (const char* block = x.data; count; --count, block += block_bytes<8>(length), panel += kVectors) {
     U32 sums[R][kVectors];
+    next.fetch();
     paired_sums(panel, block, x.pitch, length, sums);
     F32 scales[kVectors];
     KC_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = (F32)panel[v];
@@ -119,17 +139,16 @@ inline void paired_panel(Codes weight, const Blocks blocks, Rows<const char> x, 
     const int64_t count = smaller(step, blocks.count - first);
     U32* target = panel;
     for (int64_t i = 0; i < count; ++i, target += kVectors) {
-      target = pair_block(weight, blocks.length, target);
+      target = pair_block<false>(weight, blocks.length, target);
       KC_UNROLL for (int v = 0; v < kVectors; ++v) target[v] = (U32)weight.scale(v);
       weight.prefetch_scales();
       if (!--in_group) in_group = blocks.per_group, weight.scales += kTile;
     }
     const int64_t coming = smaller(count * blocks.length * kTile, weight.end - weight.codes);
-    Prefetcher next(weight.codes, 0, 1, 0, coming, ceil_div(rows, kDotRows));
+    Lookahead<8> next(weight.codes, coming, count, rows);
     for_each_row_tile<kDotRows>(rows, [&](int64_t row, auto size) KC_INLINE {
-      next.fetch_share();
       paired_tile<size.value>(panel, count, blocks.length, x.from(row, first * block_bytes<8>(blocks.length)),
-                              out.from(row), first);
+                              out.from(row), first, next);
     });
   }
 }
@@ -140,8 +159,16 @@ inline void rounded_panel(const Weight& weight, int64_t first, Rows<const char> 
   if constexpr (kPairsProducts)
     if (weight.bits == 8 && rows > kDotRows) return paired_panel(codes, blocks, x, rows, out);
   with_bits(weight.bits, [&](auto bits) KC_INLINE {
+    constexpr int kBits = decltype(bits)::value;
+    if (rows <= kDotRows)
+      return with_count<kDotRows>(rows, [&](auto size) KC_INLINE {
+        rounded_tile<kBits, size.value, true>(codes, blocks, x, out, nullptr);
+      });
+    const int64_t bytes = weight.groups * weight.group_size * kBits * (kPanel / 8), left = codes.end - codes.codes;
+    Lookahead<kBits> next(codes.codes + (left > bytes ? bytes : 0), left > bytes ? smaller(bytes, left - bytes) : 0,
+                          blocks.count, rows);
     for_each_row_tile<kDotRows>(rows, [&](int64_t row, auto size) KC_INLINE {
-      rounded_tile<decltype(bits)::value, size.value>(codes, blocks, x.from(row), out.from(row));
+      rounded_tile<kBits, size.value, false>(codes, blocks, x.from(row), out.from(row), &next);
     });
   });
 }
