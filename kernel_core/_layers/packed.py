@@ -100,7 +100,8 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], rest: tuple[Any, ...], size: Any, stride: Any) -> Tensor:
-        layout, dtype, transposed, offset, shown, frozen, stacked = (*rest, 0, 0)[:7]  # older programs have fewer
+        layout, dtype, transposed, offset, shown, *later = rest
+        frozen, stacked = [*later, 0, 0][:2]  # older exported programs lack these
         tensors = {name.removeprefix("copy_of_"): each for name, each in tensors.items()}
         matrix = QuantizedWeight(tensors["codes"], tensors["scales"], *layout) if layout else tensors["dense"]
         store = Values(matrix, dtype, transposed, bool(frozen), stacked=stacked)

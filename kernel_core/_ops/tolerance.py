@@ -69,4 +69,5 @@ def dot_product_slack(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtyp
 def rounding_variance(x: torch.Tensor, group_size: int) -> torch.Tensor:
     """Of each element, if its row is rounded to int8 in groups: it moves by up to half of its group's step."""
     steps = pad(x, (0, -x.shape[-1] % group_size)).unflatten(-1, (-1, group_size)).abs().amax(-1) / 127
-    return steps.repeat_interleave(group_size, -1)[..., : x.shape[-1]].square() / 12
+    variance: torch.Tensor = steps.repeat_interleave(group_size, -1)[..., : x.shape[-1]].square() / 12
+    return variance

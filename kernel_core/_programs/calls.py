@@ -270,7 +270,7 @@ def _largest(graph: Graph, name: str, fn: Any, args: Args, kwargs: Kwargs) -> An
     dim = dimension(dim, source.ndim)
     shape = (*source.shape[:dim], k, *source.shape[dim + 1 :])
     both = graph.add("pure", name, fn, args, kwargs, (), None)
-    items = [graph.item(both, index, shape, dtype) for index, dtype in enumerate((source.dtype, torch.int64))]
+    items: Any = [graph.item(both, index, shape, dtype) for index, dtype in enumerate((source.dtype, torch.int64))]
     return torch.return_types.topk(items)
 
 

@@ -121,7 +121,7 @@ def _mlp_block(t: Inputs, size: tuple[int, int, int], weights: str, **options: A
 
 
 def _experts(t: Inputs, size: tuple[int, int, int], stacks: str, k: int, activation: str) -> Arguments:
-    given = mixture_sample(t, *size, 3, k) | dict(activation=activation)
+    given: Arguments = dict(mixture_sample(t, *size, 3, k), activation=activation)
     given = _in_format(given | {f"{name}_weight": given[name].flatten(0, 1) for name in ("gate_up", "down")}, stacks)
     matrices = {name: given.pop(f"{name}_weight") for name in ("gate_up", "down")}
     return given | {name: each for name, each in matrices.items() if not isinstance(each, torch.Tensor)}

@@ -25,6 +25,7 @@ def test_a_mixture_with_int4_experts_in_one_layer_and_float_ones_in_the_other(pi
     first, second = (each.mlp for each in model.model.layers)
     if pickled:
         first.experts = torch.load(SAMPLES / "experts.pt", weights_only=False)
+        first.experts.config = model.config  # its own names an implementation that Transformers 5.17 lacks
     assert (first.experts.gate_up_proj.bits, first.experts.gate_up_proj.shape) == (4, (3, 40, 32))
     assert type(second.experts.down_proj) is torch.nn.Parameter
     expected = json.loads((SAMPLES / "expected.json").read_text())
