@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install -q --no-deps --no-build-isolation
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 QUICK := not slow and not emulated and not release
 
-.PHONY: demo test lint test-slow test-emulated test-release test-oldest test-newest test-core test-triton dist bench bench-models clean
+.PHONY: demo test lint test-slow test-emulated test-release test-oldest test-newest test-core test-triton dist bench bench-models bench-peers clean
 
 demo: $(VENV)/.packages
 	$(BIN)/python examples/demo.py
@@ -74,6 +74,11 @@ bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.quantizing
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.handmade
+
+bench-peers: $(VENV)/.dev
+	$(BIN)/python -m pip install -q -r requirements-peers.txt
+	$(BIN)/python -m benchmarks.encoders
+	$(BIN)/python -m benchmarks.seq2seq
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist plugins/*/build

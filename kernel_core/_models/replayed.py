@@ -64,7 +64,7 @@ class Replayed(Replacement):
             return "replayed, when it is called" if self.kind == "layer" else "replayed, by itself or with its layer"
         missed = f"{replayer.misses} of {replayer.calls} calls ran as written, the last since {replayer.reason}"
         how = f"replayed as {', '.join(replayer.last.ops) or 'torch calls'}"
-        return "; ".join(filter(None, (how, replayer.last.remark, replayer.misses and missed)))
+        return "; ".join(filter(None, (how, replayer.last.remark, missed * bool(replayer.misses))))
 
 
 class Formed(Replayed):

@@ -71,9 +71,9 @@ class Packing:
         for group in self._groups:
             shape = len(group.members), len(group.positions)
             rows = slice(group.start, group.start + shape[0] * shape[1])
-            heads = (each[0, :, rows].unflatten(1, shape).transpose(0, 1) for each in (q, k, v))
+            queries, keys, values = (each[0, :, rows].unflatten(1, shape).transpose(0, 1) for each in (q, k, v))
             own = None if self._is_plain and not mask.requires_grad else _part_of(mask, group)
-            attended: Any = ops.attention(*heads, own, **options)  # type: ignore[call-arg]
+            attended = ops.attention(queries, keys, values, own, **options)
             out[0, rows].unflatten(0, shape).copy_(attended.transpose(1, 2))
         return out
 
