@@ -1,5 +1,7 @@
 """On `cpu_simd`, a quantized model gives a sequence the same bits in any batch, from any cache, on any threads."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -47,7 +49,7 @@ def logits_in_pieces(model, sequences, cuts):
     ids, mask = padded(sequences, "left")
     positions, total = (mask.cumsum(1) - 1).clamp(min=0), ids.shape[1]
     edges, cache, pieces = [0, *(total - cut for cut in cuts), total], None, []
-    for first, end in zip(edges, edges[1:], strict=False):
+    for first, end in pairwise(edges):
         given = dict(attention_mask=mask[:, :end], position_ids=positions[:, first:end], past_key_values=cache)
         out = model(ids[:, first:end], **given, use_cache=True)
         cache = out.past_key_values

@@ -33,7 +33,9 @@ def _torch_linear_is_faster(call: kc.Call) -> str | None:
     if prod(x.shape[:-1]) <= (most := _FEW_ROWS_ON_AMD if slow_library else _FEW_ROWS):
         return f"a native kernel is faster for up to {most} rows"
     if min(weight.shape) <= _NARROW:
-        return f"a weight with a side of {_NARROW} or less stays native, so that a row's bits do not depend on the others"
+        return (
+            f"a weight with a side of {_NARROW} or less stays native, so that a row's bits do not depend on the others"
+        )
     if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
         return "torch would need a copy of the weight or the input in another dtype"
     if x.dtype == torch.float32:

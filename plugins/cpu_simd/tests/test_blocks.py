@@ -33,9 +33,19 @@ def test_an_input_too_long_for_one_pass(op, given):
 
 
 def test_many_dense_float32_rows_are_left_to_torchs_product():
-    dense = dict(samples("mlp_block"))["gelu"] | dict(x=torch.ones(1000, 40))
+    dense = {f"{name}_weight": torch.ones(160, 160) for name in ("gate", "up", "down")}
+    dense |= dict(x=torch.ones(1000, 160), norm_weight=torch.ones(160))
     reasons = [each.reason for each in kc.explain("mlp_block", **dense).candidates if each.backend == "cpu_simd"]
     assert "torch's matrix product is faster for many rows of a dense weight" in reasons
+
+
+@pytest.mark.parametrize(
+    ("form", "fused"), [(None, False), ((4, 32), False), ((8, 16), False), ((8, 64), True)], ids=str
+)
+def test_an_input_that_could_not_be_rounded_is_left_to_the_parts(form, fused):
+    given, up = dict(samples("mlp_block"))[SAMPLE["mlp_block"]], torch.ones(72, 40)
+    given["up_weight"] = kc.quantize(up, *form) if form else up
+    assert (kc.explain("mlp_block", **given).chosen.name != "parts") == fused
 
 
 def test_called_directly_a_block_refuses_any_tensor_of_another_size(op, given, native):
