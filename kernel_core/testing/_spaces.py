@@ -33,7 +33,7 @@ def _mask(t: Inputs, kind: str | None, batch: int, heads: int, queries: int, key
 
 
 def _quantized(given: Arguments, bits: int | None, group: int) -> Arguments:
-    names = [name for name in given if name.endswith("weight") and name != "norm_weight"]
+    names = [name for name in given if name.endswith("weight") and not name.endswith("norm_weight")]
     return given | {name: quantize(given[name], bits, group) for name in names if bits}
 
 
@@ -167,7 +167,7 @@ def _linear_add(t: Inputs, size: Any, bias: str | None, weights: str) -> Argumen
 def _feed_forward(t: Inputs, size: Any, bias: str | None, gain: str | None, weights: str, **options: Any) -> Arguments:
     _, hidden, inner = size
     given = dict(_layers(t, size, ["up_"], bias), down_weight=projection(t, hidden, inner))
-    names = ("norm_weight", "norm_bias", "last_weight", "last_bias")[: 4 if options["post_norm"] else 2]
+    names = ("norm_weight", "norm_bias", "last_norm_weight", "last_norm_bias")[: 4 if options["post_norm"] else 2]
     given |= {name: _vector(t, gain, hidden) for name in names}
     return _in_format(dict(given, down_bias=_vector(t, bias, hidden), **options), weights)
 

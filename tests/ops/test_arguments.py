@@ -98,7 +98,7 @@ BAD = {
         weight=[X.T], bias=[ones(7)], norm=["batch"], norm_weight=[ones(7)], norm_bias=[ones(8)], gate_weight=[X]
     ),
     "feed_forward": dict(
-        up_weight=[X.T], down_weight=[X], down_bias=[ones(7)], norm_bias=[ones(7)], last_weight=[ones(8)], eps=[-1]
+        up_weight=[X.T], down_weight=[X], down_bias=[ones(7)], norm_bias=[ones(7)], last_norm_weight=[ones(8)], eps=[-1]
     ),
     "norm_qkv": dict(k_weight=[X.T], v_bias=[ones(7)], eps=[-1]),
     "linear_add": dict(weight=[X.T], residual=[ones(8), X.half()]),

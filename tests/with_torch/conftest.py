@@ -60,7 +60,9 @@ def _small_call(op, dtype):
         "norm_qkv": dict(
             x=t(8, 3).T, q_weight=t(4, 8), k_weight=kc.quantize(t(4, 8)), v_weight=t(4, 8), norm_weight=t(8)
         ),
-        "feed_forward": dict(x=t(8, 3).T, up_weight=t(5, 8), down_weight=t(8, 5), post_norm=True, last_weight=t(8)),
+        "feed_forward": dict(
+            x=t(8, 3).T, up_weight=t(5, 8), down_weight=t(8, 5), post_norm=True, last_norm_weight=t(8)
+        ),
         "linear_add": dict(x=t(8, 3).T, weight=t(5, 8), residual=t(3, 5)),
         "low_rank_add": dict(x=t(8, 3).T, down_weight=t(2, 8), up_weight=t(5, 2), residual=t(3, 5), scale=0.5),
     }[op]

@@ -38,7 +38,7 @@ def _products_suit(call: kc.Call) -> str | None:
         if len(forms) > 1:
             return "the weights that share its input are not quantized alike, so the input could not be rounded"
     for name, weight in call.items():
-        if name.endswith("weight") and name not in ("norm_weight", "last_weight") and isinstance(weight, kc.TensorSpec):
+        if name.endswith("weight") and not name.endswith("norm_weight") and isinstance(weight, kc.TensorSpec):
             product = kc.Call("linear", dict(x=call["x"], weight=weight, bias=None), call.device)
             if TORCH_ROUTES["linear"][0].accepts(product) is None:  # type: ignore[misc]
                 return "torch's matrix product is faster for many rows of a dense weight"

@@ -13,7 +13,7 @@ void feed_forward(Call& call) {
   const float* bias = read_floats(call, "down_bias", hidden);
   const Activated inner = {up, nullptr, read_activation_or_relu(call)};
   const LayerNorm first_norm = read_layer_norm(call, hidden, "norm_weight", "norm_bias");
-  const LayerNorm last_norm = read_layer_norm(call, hidden, "last_weight", "last_bias");
+  const LayerNorm last_norm = read_layer_norm(call, hidden, "last_norm_weight", "last_norm_bias");
   const bool post_norm = call.flag("post_norm"), may_round = call.flag("quantize_input");
   const View out = call.output_like(x);
   if (!x.numel) return;
@@ -56,7 +56,8 @@ void feed_forward(Call& call) {
 
 KC_KERNEL("feed_forward",
           "x, up_weight, down_weight, up_bias=None, down_bias=None, activation='gelu', norm_weight=None, "
-          "norm_bias=None, eps=1e-05, post_norm=False, last_weight=None, last_bias=None, quantize_input=False",
+          "norm_bias=None, eps=1e-05, post_norm=False, last_norm_weight=None, last_norm_bias=None, "
+          "quantize_input=False",
           matmul::feed_forward);
 
 }  // namespace kc
