@@ -22,7 +22,8 @@ def row(weight: QuantizedWeight, index: int, dtype: torch.dtype) -> Tensor:
     return levels.sub_(128).mul_(scales).view(-1)[: weight.shape[1]].to(dtype)
 
 
-def look_up(weight: QuantizedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
+def look_up(weight: QuantizedWeight, ids: Tensor, dtype: torch.dtype, *, by_words: bool = False) -> Tensor:
+    """`by_words` moves four codes at a time, by a view that tracers cannot follow."""
     rows, width = weight.shape
     if ids.dtype not in (torch.int32, torch.int64):
         raise bad_argument("input", f"a tensor of {ids.dtype}", "token ids, in int64 or int32", of="embedding")
@@ -30,10 +31,13 @@ def look_up(weight: QuantizedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
     # Indexing alone would let negative ids wrap round, and those in the last tile's padding through.
     flat = torch.arange(rows, device=ids.device).index_select(0, flat)
     tile, lane = flat // TILE, flat % TILE
-    codes = weight.codes[tile, :, lane]
+    if by_words and not weight.codes.storage_offset() % 4:
+        codes = weight.codes.view(torch.int32)[tile, :, lane].view(torch.uint8)
+    else:
+        codes = weight.codes[tile, :, lane]
     if weight.bits == 4:
         codes = torch.cat((codes & 15, codes >> 4), dim=-1)
     groups = weight.scales.shape[1]
-    levels = codes.float().view(-1, groups, weight.group_size) - (1 << weight.bits - 1)
-    values = (levels * weight.scales[tile, :, lane].unsqueeze(-1)).flatten(1)[:, :width]
+    levels = codes.float().view(-1, groups, weight.group_size).sub_(1 << weight.bits - 1)
+    values = levels.mul_(weight.scales[tile, :, lane].unsqueeze(-1)).flatten(1)[:, :width]
     return values.to(dtype).reshape(*ids.shape, width).contiguous()

@@ -121,8 +121,8 @@ class PackedWeight(Tensor):
             floats = frozen_floats_of(args[1], False)
             if floats is not None and kwargs.get("max_norm") is None:
                 return function(args[0], floats, **kwargs)
-            if kwargs.get("max_norm") is None and (one := _one_row(args[1], args[0])) is not None:
-                return one
+            if kwargs.get("max_norm") is None and (rows := _eager_rows(args[1], args[0])) is not None:
+                return rows
         with without_function_subclasses():
             return function(*args, **kwargs)
 
@@ -410,13 +410,15 @@ def _embedding(weight: Tensor, ids: Tensor, *options: object) -> Tensor | None:
     return None
 
 
-def _one_row(weight: Any, ids: Any) -> Tensor | None:
-    """For a step of decoding, to which the way through `__torch_dispatch__` would add a twentieth."""
+def _eager_rows(weight: Any, ids: Any) -> Tensor | None:
+    """The way through `__torch_dispatch__` would add a twentieth to a step of decoding."""
     if torch.compiler.is_dynamo_compiling() or type(ids) is not Tensor or interception() or not ids.is_cpu:
         return None
     codes = codes_of(weight)
-    if codes is None or codes.bits != 8 or ids.dtype is not torch.int64 or ids.numel() != 1 or not weight.lies_as_codes:
+    if codes is None or codes.bits != 8 or ids.dtype is not torch.int64 or not weight.lies_as_codes:
         return None
+    if ids.numel() != 1:
+        return look_up(codes, ids, weight.store.dtype, by_words=True) if ids.numel() and weight.is_cpu else None
     index = int(ids)
     return row(codes, index, weight.store.dtype).view(*ids.shape, -1) if 0 <= index < codes.shape[0] else None
 
