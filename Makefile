@@ -71,6 +71,7 @@ bench: $(VENV)/.dev
 bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.decoders
+	$(BIN)/python -m benchmarks.mixtures
 	$(BIN)/python -m benchmarks.quantizing
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.handmade
