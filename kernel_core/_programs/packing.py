@@ -30,6 +30,8 @@ def _real_positions(mask: Tensor, batch: int, length: int) -> tuple[Any, bool]:
     shown = (~(mask < torch.finfo(mask.dtype).min / 2) if is_additive else mask).numpy()
     real = np.broadcast_to(shown.any(axis=(1, 2)), (batch, length))
     is_plain = bool((shown == real[:, None, None]).all())
+    if not is_plain and shown.shape[2:] == (length, length) and not np.triu(shown, 1).any():
+        return np.ones_like(real), False  # a decoder, whose last padding predicts the first token
     if is_additive and not is_plain and (real[:, None] & ~shown.any(axis=3)).any():
         return np.ones_like(real), False  # a query that a finite mask leaves no key weighs them all
     return real, is_plain and not (is_additive and ((mask != 0).numpy() & shown).any())
@@ -65,9 +67,11 @@ class Packing:
         padded.flatten(0, 1).index_copy_(0, self._places, x[0])
         return padded
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
         """From `[1, heads, rows, dim]` to `[1, rows, heads, dim]`, each sequence by itself."""
-        out = q.new_empty(1, self.rows, q.shape[1], v.shape[3])
+        if not self.rows:  # their weights still get gradients, of zero
+            return ops.attention(q, k, v, **options).transpose(1, 2)
+        out = q.new_empty(1, self.rows, q.shape[1], v.shape[3], dtype=dtype)
         for group in self._groups:
             shape = len(group.members), len(group.positions)
             rows = slice(group.start, group.start + shape[0] * shape[1])

@@ -66,9 +66,8 @@ class _Rewrite:
         return {each: self._call("unpack", each.shape, self._pack(each, 1)) for each in results}
 
     def _call(self, name: str, shape: Any, *args: Node, **kwargs: Any) -> Node:
-        return self.graph.add(
-            "pure", name, getattr(Packing, name), (self._packing, *args), kwargs, shape, args[0].dtype
-        )
+        dtype = kwargs.get("dtype", args[0].dtype)
+        return self.graph.add("pure", name, getattr(Packing, name), (self._packing, *args), kwargs, shape, dtype)
 
     def _pack(self, node: Node, axis: int) -> Node:
         if (node, axis) not in self._packed:
@@ -143,12 +142,15 @@ class _Rewrite:
     def _attended(self, node: Node) -> Node:
         options = dict(node.kwargs)
         *heads, mask = (options.pop(name) for name in ("q", "k", "v", "mask"))
-        if not self._states.intersection(*(ancestors([each]) for each in heads)):
+        of_q, of_k, of_v = (self._states.intersection(ancestors([each])) for each in heads)
+        if not (of_v and of_v <= of_k == of_q):
             self._refuse("it attends to another sequence")
         if mask is not self.attentions[0].kwargs["mask"] or options["window"] is not None:
             self._refuse("its attention has a window, or several masks")
         shape = (1, self._rows, node.shape[1], node.shape[3])
-        attended = self._call("attention", shape, *(self._pack(each, 2) for each in heads), self._mask, **options)
+        attended = self._call(
+            "attention", shape, *(self._pack(each, 2) for each in heads), self._mask, dtype=node.dtype, **options
+        )
         return permute(self.graph, attended, _HEADS_FIRST)
 
 

@@ -70,7 +70,8 @@ def test_any_padding_gives_zeros_and_leaves_the_rest(plain, kind, rows):
     x, mask = torch.randn(*real.shape, 4), MASKS[kind](real)
     out = model(x, mask)
     assert_close(out[real], stock(x, mask)[real], rtol=1e-4, atol=1e-4)
-    assert not out[~real].any()
+    is_causal = kind.startswith("near") and not near(real).triu(1).any()
+    assert is_causal or not out[~real].any()
     assert "padding is dropped" in model.status()
 
 
@@ -125,6 +126,25 @@ def test_the_mask_of_another_sequence_of_the_same_length_hides_no_query(pair):
     x, memory = torch.randn(2, 3, 5, 4)
     assert_close(model(x, memory, MASK), stock(x, memory, MASK))
     assert "it attends to another sequence" in model.status()
+
+
+def test_a_term_that_two_sequences_share_does_not_make_them_one(pair):
+    stock, model = pair(lambda m, x, memory, places, mask: x + attended(m, x + places, mask, memory + places))
+    given = torch.randn(3, 3, 5, 4)
+    assert_close(model(*given, MASK), stock(*given, MASK))
+
+
+def test_a_decoder_computes_its_padding_which_predicts_the_first_token(plain):
+    stock, model = plain
+    x, mask = torch.randn(3, 5, 4), MASK & torch.ones(5, 5, dtype=torch.bool).tril()
+    assert_close(model(x, mask), stock(x, mask), rtol=1e-4, atol=1e-4)
+
+
+def test_a_batch_of_nothing_but_padding_gives_gradients_of_zero(pair):
+    _, model = pair(attended)
+    with torch.enable_grad():
+        model(torch.randn(3, 5, 4), torch.zeros_like(MASK)).sum().backward()
+    assert all(each.grad is not None and not each.grad.any() for each in model.parameters())
 
 
 def test_a_query_that_a_finite_mask_leaves_no_key_still_weighs_them_all(plain):
