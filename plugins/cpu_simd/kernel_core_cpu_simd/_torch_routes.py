@@ -103,8 +103,8 @@ def _many_rows(dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
 
 
 def _many_rows_for_each_expert(dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
-    x, weights = torch.randn(2 * _FEW_ROWS_ON_AMD, 24, dtype=dtype), torch.rand(2 * _FEW_ROWS_ON_AMD, 2, dtype=dtype)
-    gate_up, down = torch.randn(3, 20, 24, dtype=dtype) / 5, torch.randn(3, 24, 10, dtype=dtype) / 3
+    x, weights = torch.randn(2 * _FEW_ROWS_ON_AMD, 136, dtype=dtype), torch.rand(2 * _FEW_ROWS_ON_AMD, 2, dtype=dtype)
+    gate_up, down = torch.randn(3, 260, 136, dtype=dtype) / 12, torch.randn(3, 136, 130, dtype=dtype) / 12
     return [(x, gate_up, down, torch.randint(3, weights.shape), weights)]
 
 

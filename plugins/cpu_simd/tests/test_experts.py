@@ -63,7 +63,7 @@ def test_it_refuses_what_it_cannot_index_by(native):
 
 def test_torch_gets_only_dense_experts_with_many_rows_each():
     def chosen(rows, **options):
-        return kc.explain("experts", **mixture(rows, 8, 8, **options)).chosen.id
+        return kc.explain("experts", **mixture(rows, 136, 136, **options)).chosen.id
 
     assert chosen(600) == "cpu_simd/torch"
     for each in (chosen(30), chosen(600, count=120), chosen(600, bits=8)):

@@ -179,7 +179,7 @@ AVX2 = {"avx2", "fma3", "f16c"}
     ],
 )
 def test_torch_is_chosen_on_purpose_where_it_is_faster(vendor, features, dtypes, rows, by_torch):
-    x, weight = torch.ones(rows, 8, dtype=dtypes[0]), torch.ones(4, 8, dtype=dtypes[1])
+    x, weight = torch.ones(rows, 136, dtype=dtypes[0]), torch.ones(129, 136, dtype=dtypes[1])
     why = kc.explain("linear", x, weight, assume=kc.Device("cpu", vendor=vendor, arch="x86_64", features=features))
     assert why.chosen.backend == "cpu_simd"
     assert (why.chosen.name == "torch") == by_torch
@@ -187,7 +187,7 @@ def test_torch_is_chosen_on_purpose_where_it_is_faster(vendor, features, dtypes,
 
 
 def test_the_torch_route_is_no_fallback():
-    x, weight = torch.randn(300, 8), torch.randn(4, 8)
+    x, weight = torch.randn(300, 136), torch.randn(129, 136)
     with kc.use(strict=True), kc.trace() as trace:
         assert torch.equal(kc.ops.linear(x, weight), torch.nn.functional.linear(x, weight))
     assert [(record.backend, record.name) for record in trace.records] == [("cpu_simd", "torch")]
