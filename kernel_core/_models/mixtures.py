@@ -96,13 +96,13 @@ _ROUTING = {"indices": torch.int64, "weights": None}
 
 
 def routers(model: nn.Module, found: Mapping[nn.Module, Replacement]) -> Iterator[nn.Module]:
-    """The linear layers beside a stack of experts that say which of them run. Most routers are no linear layer."""
+    """The linear layers that say which experts run. Most routers are no linear layer."""
     for parent in model.modules():
         held = (each for child in parent.children() for each in _stacks(child))
         counts = {len(each) for each in held if each is not None and not nn.parameter.is_lazy(each) and each.ndim == 3}
-        for name, child in parent.named_children() if counts else ():
+        for name, child in parent.named_children():
             for each in () if isinstance(found.get(child), GatedMLP) else child.modules():
                 if isinstance(linear := found.get(each), Linear) and (
-                    "rout" in name or ("gat" in name and linear.features()[1] in counts)
+                    "router" in name or ("gat" in name and linear.features()[1] in counts)
                 ):
                     yield each

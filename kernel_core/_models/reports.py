@@ -97,7 +97,7 @@ def report(model: nn.Module) -> ModelReport:
             path = ".".join(filter(None, (name, inner)))
             weight = getattr(modules.get(path), "weight", None)
             done = {"quantization": path in modules and is_quantized(modules[path]), "freezing": is_frozen(weight)}
-            if path in modules and not done.get(subject, any(done.values())):
+            if path in modules and not done.get(subject, weight is not None and any(done.values())):
                 left.append(ReportEntry(path, type(modules[path]).__name__, subject or None, reason))
     sizes = [(each.numel(), bool(codes_of(each))) for each in model.parameters() if not nn.parameter.is_lazy(each)]
     share = sum(size for size, has_codes in sizes if has_codes) / max(1, sum(size for size, _ in sizes))

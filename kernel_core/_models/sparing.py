@@ -48,7 +48,8 @@ def _left_unfrozen(model: nn.Module, found: Found) -> list[nn.Module]:
         # Packed layers count as not learning too, but not against those that an earlier call had to leave.
         paths = dict(model.named_modules(remove_duplicate=False))
         skipped = [paths[name] for name in vars(model).get(RECORD, Record()).skipped if name in paths]
-        learning -= {*vocabulary_layers(model), *(each for module in skipped for each in module.modules())}
+        stacks = (module for module, each in found.items() if isinstance(each, Experts))  # freezing leaves them
+        learning -= {*vocabulary_layers(model), *stacks, *(each for module in skipped for each in module.modules())}
     frozen = [module for module in sizes if not weights[module].requires_grad]
     return list(learning) if sum(map(sizes.__getitem__, learning)) < sum(map(sizes.__getitem__, frozen)) else []
 

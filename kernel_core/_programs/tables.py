@@ -54,7 +54,8 @@ def half_table(graph: Graph, table: Node, interleaved: bool) -> Node | None:
         return table.args[0]  # type: ignore[no-any-return]
     if table.name == "cat" and not interleaved and table.args[1] == -1 and table.args[0] == table.args[0][:1] * 2:
         return table.args[0][0]  # type: ignore[no-any-return]
-    is_steady = table.kind == "input" and not table.requires_grad and not graph.written and not table.matrix
+    # The table is looked at before the program runs, so no write may come ahead of its use.
+    is_steady = table.kind == "input" and not table.requires_grad and not graph.epoch and not table.matrix
     if not is_steady or not graph.fact(repeats, table, interleaved):
         return None
     width = int(table.shape[-1])

@@ -28,6 +28,7 @@ from .._programs.watch import ABSENT
 from .._selection.choice import select
 
 STACKS = ("gate_up_proj", "down_proj")
+_MOST_WRAPPERS = 16
 _HOME = "transformers.integrations.moe"
 _SHARED = ("auto_experts_forward", "batched_mm_experts_forward", "grouped_mm_experts_forward")
 # What the shared functions ask a module: the answer under which they compute the op, and what another means.
@@ -179,12 +180,17 @@ def _asked_of_self(code: CodeType) -> Iterator[str]:
             yield then.argval
 
 
-def _is_shipped(value: Any) -> bool:
-    """Whether it is no code at all, or that of torch or Transformers."""
+def _is_shipped(value: Any, depth: int = 0) -> bool:
+    """Whether it is no code at all, or that of torch or Transformers, and so is all that it wraps."""
+    if not callable(value):
+        return True
+    if isinstance(value, torch.nn.Module) or depth > _MOST_WRAPPERS:
+        return False
     if type(value) is FunctionType:
         folders = (os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "transformers"))
-        return value.__code__.co_filename.startswith(tuple(folders))
-    if not callable(value) or type(value) is type(cache(id)):
-        return True
-    kind = value if isinstance(value, type) else type(value)
-    return kind.__module__.partition(".")[0] in ("builtins", "torch", "transformers") and not inspect.ismethod(value)
+        is_own = value.__code__.co_filename.startswith(tuple(folders))
+    else:
+        kind = value if isinstance(value, type) else type(value)
+        is_own = kind is type(cache(id)) or kind.__module__.partition(".")[0] in ("builtins", "torch", "transformers")
+    wrapped = inspect.getattr_static(value, "__wrapped__", None)
+    return is_own and not inspect.ismethod(value) and _is_shipped(wrapped, depth + 1)

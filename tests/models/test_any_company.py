@@ -87,6 +87,14 @@ def test_a_decoder(build, family, quantize, dtype):
     assert_same_in_any_company(model, prompts(70, 5, 33, 91))
 
 
+@pytest.mark.parametrize(("quantize", "dtype"), FORMS[:2])
+def test_a_static_cache(build, batch, quantize, dtype):
+    model = kc.kernelize(build(**WIDE).to(dtype), quantize=quantize)
+    options = dict(batch, max_new_tokens=STEPS, min_new_tokens=STEPS, return_dict_in_generate=True, output_logits=True)
+    static = model.generate(**options, cache_implementation="static")
+    assert_equal(static.logits, model.generate(**options).logits, "a static cache")
+
+
 def test_a_decoder_with_adapters(build):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)

@@ -257,6 +257,9 @@ CHANGES = {
     "a patched instance": lambda experts, patch: setattr(experts, "forward", _doubled(experts.forward)),
     "a patched class": lambda experts, patch: patch.setattr(type(experts), "_apply_gate", _clamped),
     "a patched helper": lambda experts, patch: patch.setattr(moe, "_grouped_linear", _doubled(moe._grouped_linear)),
+    "a patch under a decorator of torch's": lambda experts, patch: patch.setattr(
+        moe, "_grouped_linear", torch.no_grad()(_doubled(moe._grouped_linear))
+    ),
     "a patch to torch": lambda experts, patch: patch.setattr(
         torch.nn.functional, "grouped_mm", _doubled(torch.nn.functional.grouped_mm)
     ),
@@ -377,3 +380,20 @@ def test_a_quantized_mixture_compiles_and_exports(pair, ids):
     model, twin = pair("int8", num_hidden_layers=1, use_cache=False)
     assert_same_logits(torch.compile(model, backend="aot_eager", fullgraph=True), twin, ids)
     assert_same_logits(torch.export.export(model, (ids,)).module(), twin, ids)
+
+
+def test_a_router_stays_float_beside_experts_of_any_kind():
+    layer = torch.nn.ModuleDict(dict(router=torch.nn.Linear(32, 4), expert=torch.nn.Linear(32, 64)))
+    kc.kernelize(layer, quantize="int4")
+    assert [type(each.weight) is torch.nn.Parameter for each in layer.values()] == [True, False]
+
+
+def test_small_experts_are_quantized_after_the_rest_was_frozen(mixture):
+    model = kc.kernelize(kc.kernelize(mixture(intermediate_size=8), freeze=True), quantize="int8")
+    assert type(experts_of(model).down_proj) is not torch.nn.Parameter
+
+
+def test_quantized_experts_that_no_longer_are_the_op_stay_in_the_report(mixture):
+    model = kc.kernelize(mixture(), quantize="int8")
+    experts_of(model).act_fn = torch.nn.Tanh()
+    assert details(kc.report(kc.kernelize(model)).left, "experts")

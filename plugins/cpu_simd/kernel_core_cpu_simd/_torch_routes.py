@@ -14,7 +14,7 @@ _FEW_TOKENS = 64
 _FEW_ROWS = 16
 # With AVX2 on an AMD CPU, torch's float32 product (Intel's MKL) catches up with the native one only here.
 _FEW_ROWS_ON_AMD = 256
-# Adapters and routers are no wider than this. They cost little, and what they give is rounded or ranked afterwards.
+# Adapters and most routers are no wider than this. They cost little, and what they give is rounded or ranked afterwards.
 _NARROW = 128
 # As torch.cpu.get_capabilities() names them.
 _MATRIX_INSTRUCTIONS = {
@@ -33,7 +33,7 @@ def _torch_linear_is_faster(call: kc.Call) -> str | None:
     slow_library = call.device.vendor == "amd" and "avx2" in features and "avx512_f" not in features
     if prod(x.shape[:-1]) <= (most := _FEW_ROWS_ON_AMD if slow_library else _FEW_ROWS):
         return f"a native kernel is faster for up to {most} rows"
-    if min(weight.shape) <= _NARROW:
+    if min(weight.shape[-2:]) <= _NARROW:
         return (
             f"a weight with a side of {_NARROW} or less stays native, so that a row's bits do not depend on the others"
         )
