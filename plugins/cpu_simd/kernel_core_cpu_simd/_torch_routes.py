@@ -14,7 +14,7 @@ _FEW_TOKENS = 64
 _FEW_ROWS = 16
 # With AVX2 on an AMD CPU, torch's float32 product (Intel's MKL) catches up with the native one only here.
 _FEW_ROWS_ON_AMD = 256
-# Adapters and most routers are no wider than this. They cost little, and what they give is rounded or ranked afterwards.
+# Adapters and most routers are no wider than this. They cost little, and what they give is rounded or ranked.
 _NARROW = 128
 # As torch.cpu.get_capabilities() names them.
 _MATRIX_INSTRUCTIONS = {
