@@ -43,8 +43,8 @@ def test_a_trained_model_keeps_its_outputs(name, kind, traced):
         out, calls = traced(model, **each)
         real = each["attention_mask"].bool()
         assert_close(out[0][real], before[real], rtol=1e-4, atol=1e-4)
-        attends = {"cached_attention"} if kind == "AutoModelForCausalLM" else {"norm_qkv", "attention"}
-        assert calls.keys() == {"layer_norm", "linear", "norm_linear", "linear_add", *attends}
+        attends = {"norm_linear", "cached_attention"} if kind == "AutoModelForCausalLM" else {"norm_qkv", "attention"}
+        assert calls.keys() == {"layer_norm", "linear", "linear_add", "feed_forward", *attends}
 
 
 def test_smollm2_keeps_its_logits_and_its_text_and_answers_in_a_pipeline_when_quantized():
