@@ -41,7 +41,7 @@ TEXT = encoded(text)
 IMAGES = encoded(lambda rows, length: dict(pixel_values=torch.randn(rows, 3, 32, 32)))
 SOUND = encoded(lambda rows, length: dict(input_values=torch.randn(rows, 400 * length)))
 CALLS = {
-    **dict.fromkeys(("bert", "mpnet", "modernbert", "deberta-v2"), TEXT),
+    **dict.fromkeys(("bert", "mpnet", "modernbert", "roformer"), TEXT),
     **dict.fromkeys(("vit", "convnext", "resnet"), IMAGES),
     **dict.fromkeys(("mt5", "bart"), generated),
     "wav2vec2": SOUND,
