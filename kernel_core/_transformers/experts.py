@@ -19,13 +19,12 @@ import torch
 
 from .._ops.op import OPS
 from .._programs.graph import Graph, Node
-from .._programs.lowering import lower
+from .._programs.lowering import lower, plugins_kernel
 from .._programs.matching import Matcher
 from .._programs.proxies import Handle, handle_of
 from .._programs.recorder import SUMMARIES, Recorder
 from .._programs.sizes import Symbol
 from .._programs.watch import ABSENT
-from .._selection.choice import select
 
 STACKS = ("gate_up_proj", "down_proj")
 _MOST_WRAPPERS = 16
@@ -105,10 +104,8 @@ def _mixture(recorder: Recorder, function: FunctionType, is_shared: bool, /, *ar
     is_quantized = gate_up.dtype is None or down.dtype is None
     arguments = dict(x=x, gate_up=gate_up, down=down, indices=indices, weights=weights, activation=activation)
     made = recorder.graph.op(OPS["experts"], (), arguments | dict(quantize_input=is_quantized))
-    if not is_quantized and x.device.type != "cpu":  # the reference would make the host wait
-        chosen = select(recorder.graph.checked(made.fn, made.kwargs).request).chosen
-        if chosen is None or chosen.reference:
-            refuse(f"has no kernel on {x.device.type}")
+    if not is_quantized and x.device.type != "cpu" and plugins_kernel(recorder.graph, made) is None:
+        refuse(f"has no kernel on {x.device.type}")  # the reference would make the host wait
     return recorder.tensor(made)
 
 
