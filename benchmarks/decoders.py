@@ -35,13 +35,17 @@ FAMILIES: dict[str, dict[str, Any]] = {
 ADAPTERS: dict[str, Any] = {"llama, LoRA on q and v": ["q_proj", "v_proj"], "llama, LoRA on all": "all-linear"}
 
 
-def decoder(name: str, layers: int) -> Any:
-    """With random weights: speed does not depend on their values."""
-    family = name.partition(",")[0]
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family], num_hidden_layers=layers)
+def random_model(family: str, settings: dict[str, Any], layers: int) -> Any:
+    """In float32. Speed does not depend on the weights' values."""
+    config = AutoConfig.for_model(family, **SIZES | settings, num_hidden_layers=layers)
     model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()  # type: ignore[no-untyped-call]
     model.generation_config.eos_token_id = None
-    kc.kernelize(model, quantize="int8")
+    return model
+
+
+def decoder(name: str, layers: int) -> Any:
+    family = name.partition(",")[0]
+    model = kc.kernelize(random_model(family, FAMILIES[family], layers), quantize="int8")
     if name in ADAPTERS:
         import peft
 
@@ -51,17 +55,21 @@ def decoder(name: str, layers: int) -> Any:
     return model.eval()
 
 
-def main() -> None:
-    names = [*FAMILIES, *ADAPTERS]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.decoders", description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=names[1:], default=names[1:])
+def options(name: str, description: str | None, models: list[str]) -> argparse.Namespace:
+    """The command line of a benchmark that times these models beside Llama."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
+    parser.add_argument("--model", nargs="+", choices=models, default=models)
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if min(args.rounds, args.layers) < 1:
         parser.error("--rounds and --layers must be 1 or more")
+    return args
 
+
+def main() -> None:
+    args = options("decoders", __doc__, [*FAMILIES, *ADAPTERS][1:])
     torch.manual_seed(0)
     with torch.no_grad():
         models = {name: decoder(name, args.layers) for name in ("llama", *args.model)}

@@ -1,10 +1,9 @@
 """Text encoders in int8 on real text, beside ONNX Runtime and OpenVINO: time, and error against float32."""
 
 import copy
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,8 @@ from transformers import AutoModel, AutoTokenizer
 import kernel_core as kc
 
 from .encoder_peers import PEERS, Batch, Encoder
-from .harness import Contestant, describe_machine, machine, table
-from .peers import OURS, paragraphs, parser_for, positive, race_apart, versions
+from .harness import Contestant, table
+from .peers import OURS, paragraphs, parser_for, positive, race_apart, show, versions
 from .quantizing import TOPICS, real_text
 
 MODELS = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "bert": "google-bert/bert-base-uncased"}
@@ -131,10 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         peers = {peer: prepare(name, args.cache) for peer, prepare in PEERS.items()}
         rows += measure(name, peers, args.scenario, args.batches, args.turns)
     described = versions("onnxruntime", "openvino", "nncf")
-    if args.json:
-        print(json.dumps({"machine": machine(), "peers": described, "results": [*map(asdict, rows)]}, indent=2))
-    else:
-        print(f"{describe_machine()}\n{described}\n\n{as_text(rows)}")
+    show(rows, as_text, described, as_json=args.json)
 
 
 if __name__ == "__main__":

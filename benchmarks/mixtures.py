@@ -1,15 +1,13 @@
 """Mixtures of experts beside a dense model with as many active weights, all in int8."""
 
-import argparse
 import json
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import kernel_core as kc
 
-from .decoders import GROUPED, PROMPT, SIZES, decoder
+from .decoders import GROUPED, PROMPT, decoder, options, random_model
 from .generating import speeds, through_generate, weight_bytes
 from .harness import describe_machine, machine, table
 
@@ -27,23 +25,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
 
 def mixture(family: str, layers: int) -> tuple[Any, int]:
     """With random weights, whose routers spread the tokens over all experts; and its bytes in float32."""
-    config = AutoConfig.for_model(family, **SIZES | GROUPED | FAMILIES[family], num_hidden_layers=layers)
-    model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()  # type: ignore[no-untyped-call]
-    model.generation_config.eos_token_id = None
+    model = random_model(family, GROUPED | FAMILIES[family], layers)
     floats = weight_bytes(model)
     return kc.kernelize(model, quantize="int8"), floats
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.mixtures", description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=FAMILIES, default=list(FAMILIES))
-    parser.add_argument("--layers", type=int, default=30)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
-    if min(args.rounds, args.layers) < 1:
-        parser.error("--rounds and --layers must be 1 or more")
-
+    args = options("mixtures", __doc__, list(FAMILIES))
     torch.manual_seed(0)
     with torch.no_grad():
         dense = decoder("llama", args.layers)

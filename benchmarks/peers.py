@@ -2,17 +2,19 @@
 
 import argparse
 import importlib
+import json
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from .harness import Contestant, verify
+from .harness import Contestant, describe_machine, machine, verify
 
 OURS = "kernel-core"
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -52,6 +54,13 @@ def parser_for(name: str, description: str | None, models: Iterable[str]) -> arg
     parser.add_argument("--cache", type=Path, default=cache, help="the folder for converted models")
     parser.add_argument("--json", action="store_true")
     return parser
+
+
+def show(rows: Sequence[Any], as_text: Callable[[Sequence[Any]], str], peers: str, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"machine": machine(), "peers": peers, "results": [*map(asdict, rows)]}, indent=2))
+    else:
+        print(f"{describe_machine()}\n{peers}\n\n{as_text(rows)}")
 
 
 def converted(cache: Path, model: str, recipe: str, write: Callable[[Path], object]) -> Path:

@@ -5,10 +5,9 @@ German. Each side makes, greedily, as many tokens as float32 does. Tokenizing an
 """
 
 import copy
-import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
@@ -20,8 +19,8 @@ from transformers import AutoFeatureExtractor, AutoModelForSeq2SeqLM, AutoModelF
 import kernel_core as kc
 
 from . import speech
-from .harness import Contestant, describe_machine, machine, table
-from .peers import OURS, paragraphs, parser_for, positive, race_apart, versions
+from .harness import Contestant, table
+from .peers import OURS, paragraphs, parser_for, positive, race_apart, show, versions
 from .quantizing import TOPICS
 from .seq2seq_tasks import Generator, greedy, through_ctranslate2, through_transformers
 
@@ -137,10 +136,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     described = versions("ctranslate2")
     if "whisper" in args.model:
         described += f"; speech {f'from {args.wav}' if args.wav else 'synthesized by flite'}"
-    if args.json:
-        print(json.dumps({"machine": machine(), "peers": described, "results": [*map(asdict, rows)]}, indent=2))
-    else:
-        print(f"{describe_machine()}\n{described}\n\n{as_text(rows)}")
+    show(rows, as_text, described, as_json=args.json)
 
 
 if __name__ == "__main__":
