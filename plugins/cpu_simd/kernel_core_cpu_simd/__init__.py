@@ -17,7 +17,7 @@ def _load_failure() -> str | None:
 
 @kc.hookimpl
 def provides_backend() -> kc.Backend:
-    return kc.Backend("cpu_simd", device_type="cpu", priority=10, unavailable=_load_failure)
+    return kc.Backend("cpu_simd", device_type="cpu", priority=10, api_version=2, unavailable=_load_failure)
 
 
 @kc.hookimpl

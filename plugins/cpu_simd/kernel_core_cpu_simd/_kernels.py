@@ -8,6 +8,7 @@ import torch
 
 import kernel_core as kc
 
+from ._gradients import GRADIENTS
 from ._native import variants
 from ._torch_routes import TORCH_ROUTES
 
@@ -73,13 +74,16 @@ _LIMITS: dict[str, dict[str, Any]] = {
 def kernels_for(op: str) -> list[kc.Kernel]:
     if op not in _LIMITS:
         return []
-    # Each instruction set extends the one below it, so the variant that needs the most features is the widest.
-    kernels = [
-        kc.Kernel(op, fn, name=variant, features=features.split(), priority=len(features.split()), **_LIMITS[op])
-        for name, variant, features, fn in variants
-        if name == op
-    ]
+    kernels = [_kernel(op, variant, features.split()) for name, variant, features, _ in variants if name == op]
     return [*(kernels or [_not_built(op)]), *TORCH_ROUTES.get(op, ())]
+
+
+def _kernel(op: str, variant: str, features: list[str]) -> kc.Kernel:
+    natives = {name: fn for name, built, _, fn in variants if built == variant}
+    gradient = GRADIENTS[op](natives) if op in GRADIENTS else None
+    # Each instruction set extends the one below it, so the variant that needs the most features is the widest.
+    rank = len(features)
+    return kc.Kernel(op, natives[op], name=variant, features=features, priority=rank, gradient=gradient, **_LIMITS[op])
 
 
 def _not_built(op: str) -> kc.Kernel:

@@ -1,0 +1,5 @@
+"""Attention's gradient."""
+
+from .natives import Passes
+
+GRADIENTS: dict[str, Passes] = {}
