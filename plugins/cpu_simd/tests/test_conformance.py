@@ -2,19 +2,22 @@ import inspect
 
 import pytest
 import torch
+from kernel_core_cpu_simd._gradients import GRADIENTS
 from kernel_core_cpu_simd._native import variants
 
 import kernel_core as kc
 from kernel_core.testing import assert_conforms
 
-OPS = sorted({op for op, *_ in variants})
+from .natives import op_of
+
+OPS = sorted({op_of(name) for name, *_ in variants})
 TAKE_EVERY_LAYOUT = {"rms_norm", "add_rms_norm", "layer_norm", "softmax", "gated_activation", "rope", "cross_entropy"}
 
 
 @pytest.mark.slow
 def test_every_variant_that_this_cpu_runs_keeps_its_ops_contract():
     features = {name for name, value in torch.cpu.get_capabilities().items() if value is True}
-    runnable = {(op, f"cpu_simd/{variant}") for op, variant, needs, _ in variants if set(needs.split()) <= features}
+    runnable = {(op_of(name), f"cpu_simd/{each}") for name, each, needs, _ in variants if {*needs.split()} <= features}
     report = assert_conforms("cpu_simd", ops=sorted({op for op, _ in runnable}))
     passed = [each for each in report.results if each.status == "passed" and each.kernel != "cpu_simd/torch"]
     assert ("cpu_simd/torch", "passed") in {(each.kernel, each.status) for each in report.results}
@@ -22,6 +25,7 @@ def test_every_variant_that_this_cpu_runs_keeps_its_ops_contract():
     for each in passed:  # declining is no way to pass
         assert each.cases >= 20, each
         assert each.op not in TAKE_EVERY_LAYOUT or not each.declined, each
+        assert each.op not in GRADIENTS or each.gradients >= 20, each
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -10,8 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from ..natives import op_of
+
 ROOT = Path(__file__).parents[2]
-SOURCES = {path: re.search(r'KC_KERNEL\(\s*"([^"]+)"', path.read_text())[1] for path in ROOT.glob("csrc/kernels/*.cpp")}
+SOURCES = {
+    path: op_of(re.search(r'KC_KERNEL\(\s*"([^"]+)"', path.read_text())[1]) for path in ROOT.glob("csrc/kernels/*.cpp")
+}
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 PACKAGES = {
     "cmake": "cmake",

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.emulated
 
 OPS = sorted(set(SOURCES.values()))
 MODES = ["neon", "cortex_a53", "avx512", "sanitized", "nehalem", "haswell"]
+# The other modes run variants whose gradients the conformance suite checks on this CPU.
+MODES_WITH_GRADIENTS = {"neon", "avx512", "sanitized"}
 # An OpenBLAS that is pinned to a later core runs AVX while NumPy is imported. Ivy Bridge has that, and still no AVX2.
 WITHOUT_AVX2 = "IvyBridge" if os.environ.get("OPENBLAS_CORETYPE") else "Nehalem"
 QEMU_CPUS = {"neon": "neoverse-n1", "cortex_a53": "cortex-a53", "nehalem": WITHOUT_AVX2, "haswell": "Haswell"}
@@ -103,8 +105,8 @@ def machines(request, tmp_path_factory):
 class StandIn:
     """A backend with cpu_simd's own declarations, over other functions."""
 
-    def __init__(self, variants):
-        self._variants = variants
+    def __init__(self, variants, *, gradients):
+        self._variants, self._changes = variants, dict(features=()) | ({} if gradients else dict(gradient=None))
 
     @kc.hookimpl
     def provides_backend(self):
@@ -114,7 +116,7 @@ class StandIn:
     def kernel_for_op(self, op):
         with patch.object(_kernels, "variants", self._variants):
             kernels = _kernels.kernels_for(op.name)
-        return [replace(each, features=()) for each in kernels if each.name in {row[1] for row in self._variants}]
+        return [replace(each, **self._changes) for each in kernels if each.name in {row[1] for row in self._variants}]
 
 
 def grouped(*modes):
@@ -125,12 +127,12 @@ def grouped(*modes):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("mode", grouped(*MODES))
 def test_conforms(machines, mode, op):
-    variants = [row for row in machines.variants(mode) if row[0] == op]
-    if not variants:
+    variants = machines.variants(mode)
+    if op not in {row[0] for row in variants}:
         # Only a kernel that names its targets may lack one.
         assert all("// targets: " in path.read_text() for path in SOURCES if SOURCES[path] == op)
         pytest.skip(f"{op} has no variant for this CPU")
-    plugin = StandIn(variants)
+    plugin = StandIn(variants, gradients=mode in MODES_WITH_GRADIENTS)
     kc.register(plugin)
     try:
         assert_conforms("stand_in", ops=op, quick=not os.environ.get("KC_ALL_CASES"), isolate=mode == "avx512")
