@@ -42,8 +42,9 @@ struct LayerNorm {
   double eps;
   bool streaming;
 
+  // Returns the factor that normalized the row.
   template <class In, class Out>
-  void apply(const In* x, const In* upcoming, Out* out) const {
+  float apply(const In* x, const In* upcoming, Out* out) const {
     float centre = 0;
     Moments found = moments(x, columns, [](F32 v, auto) KC_INLINE { return v; });
     if (found.mean * found.mean > found.variance) {
@@ -54,6 +55,7 @@ struct LayerNorm {
     if (!(spread > 1e-30 && spread < 1e38 && found.mean * found.mean <= spread)) return apply_in_double(x, out);
     const float scale = 1 / __builtin_sqrt(spread), shift = -found.mean * scale;
     write(x, upcoming, out, [=](F32 v) KC_INLINE { return mul_add(v - centre, splat(scale), splat(shift)); });
+    return scale;
   }
 
  private:
@@ -67,7 +69,7 @@ struct LayerNorm {
 
   // For rows whose squares leave float32's range, and rows that vary by less than their mean's rounding.
   template <class In, class Out>
-  __attribute__((cold, noinline)) void apply_in_double(const In* x, Out* out) const {
+  __attribute__((cold, noinline)) float apply_in_double(const In* x, Out* out) const {
     const auto average = [&](auto term) {
       double sum = 0;
       for_each_vector(columns, [&](int64_t i, auto lanes) {
@@ -82,6 +84,7 @@ struct LayerNorm {
       for (int lane = 0; lane < kLanes; ++lane) v[lane] = static_cast<float>((v[lane] - mean) * scale);
       return v;
     });
+    return scale;
   }
 };
 

@@ -44,7 +44,10 @@ void feed_forward(Call& call) {
       with_float_type(out.dtype, [&](auto element) {
         for (int64_t row = begin; row < end; ++row) {
           auto* target = reinterpret_cast<decltype(element)*>(out.data) + (done + row) * hidden;
-          post_norm ? last_norm.apply(stream[row], stream[row], target) : convert(stream[row], target, hidden);
+          if (post_norm)
+            last_norm.apply(stream[row], stream[row], target);
+          else
+            convert(stream[row], target, hidden);
         }
       });
     });

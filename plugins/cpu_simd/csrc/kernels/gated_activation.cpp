@@ -1,37 +1,19 @@
 #include "kernels/activations.h"
-#include "kernels/rows.h"
+#include "kernels/panels.h"
 
 namespace kc {
 namespace {
 
 constexpr double kWorkPerElement = 8;
-// Rows are cut into panels of this many columns, so that threads can share a long row and copies of it stay small.
-constexpr int64_t kPanel = 4096;
-
-View panel_of(const View& view, int64_t first, int64_t count, Arena& scratch) {
-  int64_t* shape = take<int64_t>(scratch, view.rank);
-  for (int d = 0; d < view.rank; ++d) shape[d] = d == view.rank - 1 ? count : view.shape[d];
-  View panel = view;
-  panel.data += first * column_stride(view);
-  panel.numel = view.numel / width(view) * count;
-  panel.shape = shape;
-  return panel;
-}
 
 template <class In, class Out>
 void gate_rows(Activation activation, const View& gate, const View& up, Out* out, bool streaming) {
-  const int64_t columns = width(gate), rows = gate.numel / columns, panels = ceil_div(columns, kPanel);
-  const int64_t panel_width = ceil_div(ceil_div(columns, panels), 32) * 32;  // equal panels balance the threads
-  parallel_for(panels * rows, kWorkPerElement * gate.numel, [&](int64_t task, int64_t end, Arena&) {
-    while (task < end) {
-      Arena scratch;
-      const int64_t first = task / rows * panel_width, count = smaller(panel_width, columns - first);
-      int64_t row = task % rows;
-      RowReader<In> gates(panel_of(gate, first, count, scratch), row, scratch);
-      RowReader<In> ups(panel_of(up, first, count, scratch), row, scratch);
-      for (; row < rows && task < end; ++row, ++task)
-        apply_gate(activation, gates.next(), ups.next(), out + row * columns + first, count, streaming);
-    }
+  const int64_t columns = width(gate);
+  for_each_panel(gate, kWorkPerElement * gate.numel, [&](const Panel& panel, Arena& scratch) {
+    RowReader<In> gates(panel.of(gate, scratch), panel.begin, scratch);
+    RowReader<In> ups(panel.of(up, scratch), panel.begin, scratch);
+    for (int64_t row = panel.begin; row < panel.end; ++row)
+      apply_gate(activation, gates.next(), ups.next(), out + row * columns + panel.first, panel.count, streaming);
   });
 }
 

@@ -27,9 +27,10 @@ struct RmsNorm {
     return weight.name ? float_vector(weight, static_cast<float>(offset), scratch) : nullptr;
   }
 
-  // The row at `upcoming` is prefetched while this one is written, so that reading and writing overlap.
+  // The row at `upcoming` is prefetched while this one is written, so that reading and writing overlap. Returns the
+  // factor that normalized the row.
   template <class In, class Out>
-  void apply(const In* x, const float* gains, Out* out, bool streaming = false, const void* upcoming = nullptr) const {
+  float apply(const In* x, const float* gains, Out* out, bool streaming = false, const void* upcoming = nullptr) const {
     const double squares = sum_over(columns, [=](int64_t i, auto lanes) KC_INLINE {
       const F32 v = load(x + i, lanes);
       return v * v;
@@ -38,6 +39,7 @@ struct RmsNorm {
     if (!(mean > 1e-30 && mean < 1e38)) return apply_in_double(x, gains, out);
     const float scale = 1 / __builtin_sqrt(mean);
     write(x, gains, out, streaming, upcoming ? upcoming : x, [=](F32 v) KC_INLINE { return v * scale; });
+    return scale;
   }
 
  private:
@@ -53,7 +55,7 @@ struct RmsNorm {
 
   // For rows whose squares overflow or underflow float32.
   template <class In, class Out>
-  __attribute__((cold, noinline)) void apply_in_double(const In* x, const float* gains, Out* out) const {
+  __attribute__((cold, noinline)) float apply_in_double(const In* x, const float* gains, Out* out) const {
     double squares = 0;
     for_each_vector(columns, [&](int64_t i, auto lanes) {
       const F32 v = load(x + i, lanes);
@@ -64,6 +66,7 @@ struct RmsNorm {
       for (int lane = 0; lane < kLanes; ++lane) v[lane] = static_cast<float>(v[lane] * scale);
       return v;
     });
+    return scale;
   }
 };
 
