@@ -166,10 +166,10 @@ def is_tracing_gradients(tensors: Iterable[torch.Tensor]) -> bool:
 _UNPACKS_SINGLY = hasattr(torch._C._autograd.SavedTensor, "unpack")  # torch 2.11 unpacks only all at once
 
 
-def save_for_backward(ctx: Any, tensors: Sequence[torch.Tensor | None]) -> None:
+def save_for_backward(ctx: Any, tensors: Sequence[torch.Tensor]) -> None:
     ctx.save_for_backward(*tensors)
     if not _UNPACKS_SINGLY:
-        ctx.versions = [None if each is None or each.is_inference() else each._version for each in tensors]
+        ctx.versions = [None if each.is_inference() else each._version for each in tensors]
 
 
 class SavedTensors:
@@ -180,21 +180,19 @@ class SavedTensors:
 
     def __init__(self, ctx: Any) -> None:
         self._ctx = ctx
-        self._all: Sequence[Any] | None = None  # a checkpoint lets each be unpacked only once
+        self._unpacked: dict[int, torch.Tensor] = {}  # a checkpoint lets each be unpacked only once
 
-    def __getitem__(self, part: slice) -> tuple[Any, ...]:
+    def __getitem__(self, index: int) -> torch.Tensor:
         ctx = self._ctx
-        if isinstance(ctx, BackwardCFunction):
-            raw = ctx._raw_saved_tensors[part]
+        if index not in self._unpacked and isinstance(ctx, BackwardCFunction):
+            raw = ctx._raw_saved_tensors[index]
             if _UNPACKS_SINGLY:
-                return tuple([each.unpack() for each in raw])
-            if all(each.unpack_hook is None for each in raw):
-                held = tuple([each.data for each in raw])
-                if [each if each is None else each._version for each in held] == ctx.versions[part]:  # type: ignore[attr-defined]
-                    return held
-        if self._all is None:
-            self._all = ctx.saved_tensors  # raises torch's own error for one that was written to
-        return tuple(self._all[part])
+                self._unpacked[index] = raw.unpack()
+            elif raw.unpack_hook is None and raw.data._version == ctx.versions[index]:  # type: ignore[attr-defined]
+                self._unpacked[index] = raw.data
+        if index not in self._unpacked:
+            self._unpacked = dict(enumerate(ctx.saved_tensors))  # raises torch's own error for one that was written to
+        return self._unpacked[index]
 
 
 def version_of(tensor: torch.Tensor) -> int:

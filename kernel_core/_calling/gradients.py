@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from .._plugins.registration import Registered
 from .._selection import scope
 from .._selection.ranking import reference_kernel
 from .fallback import announce
+from .keeping import Keeper, Source, is_plain_memory, with_source
 
 _TENSOR = object()  # a tensor's place among the arguments that a node keeps
 
@@ -44,20 +46,23 @@ class _Kernel(torch.autograd.Function):
         assert gradient is not None
         results, saved = _results_and_saved(how, gradient.forward(**given))
         # The scope owns a scoped kernel's functions, and its block may end before the backward pass.
-        ctx.how, ctx.scope, ctx.count = how, scope.current.get(), len(saved)
+        ctx.how, ctx.scope = how, scope.current.get()
         ctx.arguments = map_items(arguments, lambda _, value: _TENSOR if isinstance(value, Tensor) else value)
-        ctx.inputs = [(name, each.shape) for name, each in tensors(arguments)]
+        named = tensors(arguments)
+        ctx.inputs, ctx.identities = [(name, each.shape) for name, each in named], [*map(id, inputs)]
         ctx.options = {name: given.get(name, how.call[name]) for name in how.registered.for_backward}
         ctx.options |= {
             name: None
             for name in ctx.options
             if ctx.arguments.get(name) is _TENSOR and name not in (how.registered.kernel.prepare or ())
         }
-        # The inputs are for the reference, should it be needed. Outputs that are views could not be written to.
-        ctx.unsavable = [each if each.is_inference() else None for each in inputs]
-        savable = [None if each.is_inference() else each for each in inputs]
-        _torch.save_for_backward(ctx, [each if each is None else each.detach() for each in saved] + savable)
-        return tuple([each.detach() for each in results])
+        keeper, learning = Keeper(inputs), {name for name, each in named if each.requires_grad}
+        ctx.for_kernel = [*map(keeper.for_kernel, saved)]
+        ctx.for_reference = [
+            keeper.for_reference(each, matters=how.op.gradients_read(name, learning)) for name, each in named
+        ]
+        _torch.save_for_backward(ctx, keeper.tensors)
+        return tuple([each.detach() for each in results])  # outputs that are views could not be written to
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -67,7 +72,7 @@ class _Kernel(torch.autograd.Function):
     def _backward(ctx: Any, grads: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
         how, needed, held = ctx.how, ctx.needs_input_grad[2:], _torch.SavedTensors(ctx)
         with _torch.without_autocast():
-            if not torch.is_grad_enabled() and not _torch.interception() and all(map(_is_plain_memory, grads)):
+            if not torch.is_grad_enabled() and not _torch.interception() and all(map(is_plain_memory, grads)):
                 try:
                     return None, None, *_by_the_kernel(ctx, held, grads, needed)
                 except KernelUnavailable as error:
@@ -81,9 +86,23 @@ class _Kernel(torch.autograd.Function):
             return None, None, *_by_the_reference(ctx, held, grads, needed)
 
 
-def _is_plain_memory(gradient: Tensor) -> bool:
-    """Autograd also hands over batched, lazily negated, sparse, fake and symbolically zero gradients."""
-    return gradient.layout == torch.strided and not _torch.not_plain_memory(gradient)
+def recomputable(result: Tensor, *inputs: Tensor) -> Tensor:
+    """`result`, for nodes that are to keep `inputs` in its place, if one kernel made it of just those."""
+    node: Any = result.grad_fn
+    given = {id(each): each for each in inputs if not each.is_inference()}
+    if not (isinstance(getattr(node, "how", None), Differentiated) and given.keys() >= set(node.identities)):
+        return result
+    make = partial(_run_again, node.how, node.arguments)
+    return with_source(result, Source(make, [given[each] for each in node.identities]))
+
+
+def _filled(arguments: Arguments, inputs: Iterable[Tensor]) -> Arguments:
+    rest = iter(inputs)
+    return map_items(arguments, lambda _, value: next(rest) if value is _TENSOR else value)
+
+
+def _run_again(how: Differentiated, arguments: Arguments, inputs: Sequence[Tensor]) -> Any:
+    return how.run(**_filled(arguments, inputs))
 
 
 def _results_and_saved(how: Differentiated, returned: Any) -> tuple[list[Tensor], Sequence[Tensor | None]]:
@@ -109,7 +128,7 @@ def _by_the_kernel(
         frozenset(name for (name, _), wanted in zip(ctx.inputs, needed, strict=True) if wanted),
     )
     assert kernel.gradient is not None
-    saved = held[: ctx.count]
+    saved = tuple([each(held) for each in ctx.for_kernel])
     with _torch.profiled(f"kc::{how.op.name} {kernel.id} backward") if _torch.is_profiling() else nullcontext():
         found = kernel.gradient.backward(grads, saved, needs, **ctx.options)
     if not isinstance(found, Mapping):
@@ -133,11 +152,8 @@ def _by_the_reference(
 ) -> Iterable[Tensor | None]:
     again = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views keep the gradients apart where two inputs are one tensor, or one was computed from another.
-        kept = zip(held[ctx.count :], ctx.unsavable, strict=True)
-        inputs = [each.view_as(each) if other is None else other for each, other in kept]
-        views = iter(inputs)
-        arguments = map_items(ctx.arguments, lambda _, value: next(views) if value is _TENSOR else value)
+        inputs = [each(held) for each in ctx.for_reference]
+        arguments = _filled(ctx.arguments, inputs)
         outputs = as_outputs(reference_kernel(ctx.how.op).kernel.fn(**dict(ctx.how.call) | arguments))
     ends = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
     starts = [each for each, wanted in zip(inputs, needed, strict=True) if wanted]

@@ -30,6 +30,7 @@ def declare(
     slack: Slack | None = None,
     round_inputs: Callable[[Arguments], Arguments] | None = None,
     body: bool = True,
+    linear_in: str | None = None,
 ) -> Callable[[_F], _F]:
     """Make an annotated, deterministic torch function an op named "namespace::name". Its body is the reference.
 
@@ -42,6 +43,7 @@ def declare(
     `t(*shape)` draws a tensor in the dtype under test. `tolerance` is `(rtol, atol)`, or a dict of those by dtype.
     `mutates` names the tensors that the op writes to. `autocast` is a rule for all floating arguments, or (rule,
     names), or (rule, names, the aten op whose widening it follows); without it, the reference serves such calls.
+    `linear_in` names a tensor in which the op is linear, but for a constant: it is not kept for its own gradient.
 
     The next four take the arguments as a dict. `outputs` raises `ArgumentError` if their shapes and dtypes do not fit,
     and returns a (shape, dtype) for each result; of tensors or specs alike, it reads `shape`, `ndim` and `dtype`.
@@ -77,6 +79,7 @@ def declare(
         _require_tensors(
             "growing", growing or (), [each for each in parameters if not each.many and not each.or_quantized], name
         )
+        _require_tensors("linear_in", () if linear_in is None else [linear_in], parameters, name)
         OPS[name] = Op(
             name,
             declaration=fn,
@@ -89,6 +92,7 @@ def declare(
             autocast=_autocast(autocast, [each for each in parameters if each.name not in written], name),
             tolerance=declared_tolerance(tolerance),
             samples=declared_samples(samples, parameters),
+            linear_in=linear_in,
             **functions,
         )
         return fn

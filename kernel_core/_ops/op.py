@@ -1,6 +1,6 @@
 """The record of an op's contract, and the table of all ops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,6 +51,7 @@ class Op:
     check_data: Callable[[Arguments], None] | None
     slack: Slack | None
     round_inputs: Callable[[Arguments], Arguments] | None
+    linear_in: str | None
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
@@ -59,6 +60,10 @@ class Op:
         """A composite's body, with each op in it served by its reference."""
         assert self.parts is not None
         return served_by("references", self.parts, **arguments)
+
+    def gradients_read(self, name: str, learning: Set[str]) -> bool:
+        """Whether the gradients of the arguments in `learning` may depend on the values of this one."""
+        return name != self.linear_in or not learning <= {name}
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """Every parameter's value, unchecked, in the order of the parameters."""

@@ -23,6 +23,7 @@ from .lowering import fuse, lower
 from .matching import Matcher
 from .proxies import Handle, handle_of
 from .reads import Ref, Tier
+from .recomputing import recompute
 from .recorder import Recorder
 from .tensors import Shape
 from .views import alias
@@ -150,6 +151,7 @@ def record(
         lower(matcher)
         remark = padding.drop_padding(matcher) if unpadded else ""
         fuse(matcher)
+        recompute(graph)
         _require_distinct(recorder)
         if refusal := padding.misfit(graph):
             graph.sizes.guards.clear()

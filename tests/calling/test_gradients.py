@@ -133,6 +133,28 @@ def test_the_backward_pass_frees_what_was_saved():
     assert memory() is None
 
 
+def test_a_tensor_is_saved_once_and_not_at_all_if_no_gradient_reads_it():
+    def count(x, weight):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+            kc.ops.linear(x, weight)
+        return sorted(saved)
+
+    x, weight, _ = inputs()
+    with linear(lambda x, weight: (run(x, weight), (x if weight.requires_grad else None, weight))):
+        assert count(x, weight) == [x.shape, weight.shape]
+        assert count(x, weight.detach()) == [weight.shape]
+        assert torch.autograd.gradgradcheck(lambda x: kc.ops.linear(x.sin(), weight.detach()).square(), [x])
+
+
+def test_linear_in_names_a_tensor():
+    def scaled(x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    with pytest.raises(kc.ArgumentError, match=r"linear_in.*'factor'"):
+        kc.define_op("gradients::scaled", linear_in="factor")(scaled)
+
+
 def test_an_unavailable_backward_is_a_fallback():
     def refuse(grads, saved, needs):
         raise kc.KernelUnavailable("it does not compile")

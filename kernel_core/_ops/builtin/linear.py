@@ -60,6 +60,7 @@ def _outputs(given: Arguments) -> list[Output]:
     outputs=_outputs,
     slack=lambda arguments, dtype: dot_product_slack(arguments["x"], arguments["weight"].T, dtype),
     autocast="lower",
+    linear_in="x",
     samples={**_DENSE, "infinity": lambda t: dict(_layer(t, 3, 67, 20), x=having(t(3, 67), inf, (1, 66)))},
 )
 def linear(x: FloatsOf[A], weight: Floats, bias: Floats | None = None, **_: Unpack[Options]) -> A:
@@ -92,7 +93,15 @@ _QUANTIZED = {
 }
 
 
-@declare("quantized_linear", body=False, outputs=_outputs, slack=_slack, autocast=("lower", ["x"]), samples=_QUANTIZED)
+@declare(
+    "quantized_linear",
+    body=False,
+    outputs=_outputs,
+    slack=_slack,
+    autocast=("lower", ["x"]),
+    linear_in="x",
+    samples=_QUANTIZED,
+)
 def quantized_linear(
     x: FloatsOf[A],
     weight: QuantizedWeight | FrozenWeight,
