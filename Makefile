@@ -74,6 +74,8 @@ bench-models: $(VENV)/.llama
 	$(BIN)/python -m benchmarks.mixtures
 	$(BIN)/python -m benchmarks.quantizing
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.lora
+	$(BIN)/python -m benchmarks.loss
 	$(BIN)/python -m benchmarks.handmade
 
 bench-peers: $(VENV)/.dev

@@ -4,11 +4,7 @@ import argparse
 import copy
 import json
 import math
-import multiprocessing
-import re
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -19,6 +15,7 @@ import kernel_core as kc
 from kernel_core.hf_quantizer import Config
 
 from .harness import describe_machine, machine, table
+from .memory import in_new_process, resident
 
 MODELS = ("openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LENGTH = 512
@@ -45,24 +42,19 @@ def accuracy(name: str, count: int) -> Iterator[dict[str, Any]]:
         yield dict(model=name, width=width or "float32", perplexity=perplexity(model, passages), megabytes=size)
 
 
-def _status(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-
 def _peak_of(name: str, load: str) -> tuple[float, float]:
-    before = _status("VmRSS")
+    before = resident("VmRSS") / 1e6
     config = Config(bits=int(load[-2])) if load.startswith("Config") else None
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=config)
     if "kernelize" in load:
         kc.kernelize(model, quantize="int4")
     model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=1)
-    return before, _status("VmHWM")
+    return before, resident("VmHWM") / 1e6
 
 
 def peak(name: str, load: str) -> dict[str, Any]:
     """In a new process, from the imports to the first token. It counts the pages of the mapped file."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        before, most = pool.submit(_peak_of, name, load).result()
+    before, most = in_new_process(_peak_of, name, load)
     return dict(model=name, load=load, imports=before, peak=most)
 
 
