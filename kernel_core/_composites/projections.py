@@ -266,7 +266,7 @@ def _low_rank_outputs(given: Arguments) -> list[Output]:
     return _check_residual(given, ((*inner[:-1], outputs), given["x"].dtype))
 
 
-@declare_composite("low_rank_add", _low_rank_outputs, _LOW_RANK)
+@declare_composite("low_rank_add", _low_rank_outputs, _LOW_RANK, kept_for={"residual": []})
 def low_rank_add(
     x: FloatsOf[A], down_weight: Floats, up_weight: Floats, residual: Floats, scale: float = 1.0, **_: Unpack[Options]
 ) -> A:

@@ -30,7 +30,7 @@ def declare(
     slack: Slack | None = None,
     round_inputs: Callable[[Arguments], Arguments] | None = None,
     body: bool = True,
-    linear_in: str | None = None,
+    kept_for: Mapping[str, Iterable[str]] | None = None,
 ) -> Callable[[_F], _F]:
     """Make an annotated, deterministic torch function an op named "namespace::name". Its body is the reference.
 
@@ -43,7 +43,7 @@ def declare(
     `t(*shape)` draws a tensor in the dtype under test. `tolerance` is `(rtol, atol)`, or a dict of those by dtype.
     `mutates` names the tensors that the op writes to. `autocast` is a rule for all floating arguments, or (rule,
     names), or (rule, names, the aten op whose widening it follows); without it, the reference serves such calls.
-    `linear_in` names a tensor in which the op is linear, but for a constant: it is not kept for its own gradient.
+    `kept_for` gives, for a tensor, the only arguments whose gradients depend on its values. Otherwise it is not kept.
 
     The next four take the arguments as a dict. `outputs` raises `ArgumentError` if their shapes and dtypes do not fit,
     and returns a (shape, dtype) for each result; of tensors or specs alike, it reads `shape`, `ndim` and `dtype`.
@@ -60,6 +60,9 @@ def declare(
         composite and isinstance(growing, Mapping) and all(type(axis) is int for axis in growing.values())
     ):
         raise bad_argument("growing", kind_of(growing), "a composite's dict from arguments to axes", of="define_op")
+    if kept_for is not None and not isinstance(kept_for, Mapping):
+        raise bad_argument("kept_for", kind_of(kept_for), "a dict from tensors to lists of tensors", of="define_op")
+    readers = {kept: as_list(names) for kept, names in (kept_for or {}).items()}
     functions: dict[str, Any] = dict(outputs=outputs, check_data=check_data, slack=slack, round_inputs=round_inputs)
     for option, given in functions.items():
         if not callable(given) and (given is not None or (option == "outputs" and not body)):
@@ -79,7 +82,9 @@ def declare(
         _require_tensors(
             "growing", growing or (), [each for each in parameters if not each.many and not each.or_quantized], name
         )
-        _require_tensors("linear_in", () if linear_in is None else [linear_in], parameters, name)
+        _require_tensors(
+            "kept_for", [*readers, *(each for names in readers.values() for each in names)], parameters, name
+        )
         OPS[name] = Op(
             name,
             declaration=fn,
@@ -92,7 +97,7 @@ def declare(
             autocast=_autocast(autocast, [each for each in parameters if each.name not in written], name),
             tolerance=declared_tolerance(tolerance),
             samples=declared_samples(samples, parameters),
-            linear_in=linear_in,
+            kept_for={kept: frozenset(names) for kept, names in readers.items()},
             **functions,
         )
         return fn

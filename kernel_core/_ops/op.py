@@ -51,7 +51,7 @@ class Op:
     check_data: Callable[[Arguments], None] | None
     slack: Slack | None
     round_inputs: Callable[[Arguments], Arguments] | None
-    linear_in: str | None
+    kept_for: Mapping[str, frozenset[str]]
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
@@ -63,7 +63,7 @@ class Op:
 
     def gradients_read(self, name: str, learning: Set[str]) -> bool:
         """Whether the gradients of the arguments in `learning` may depend on the values of this one."""
-        return name != self.linear_in or not learning <= {name}
+        return name not in self.kept_for or not self.kept_for[name].isdisjoint(learning)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """Every parameter's value, unchecked, in the order of the parameters."""

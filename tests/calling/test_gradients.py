@@ -147,12 +147,15 @@ def test_a_tensor_is_saved_once_and_not_at_all_if_no_gradient_reads_it():
         assert torch.autograd.gradgradcheck(lambda x: kc.ops.linear(x.sin(), weight.detach()).square(), [x])
 
 
-def test_linear_in_names_a_tensor():
+@pytest.mark.parametrize(
+    ("given", "message"), [({"factor": []}, "'factor'"), ({"x": ["y"]}, "'y'"), ({"x": 1}, "1"), (["x"], "a dict")]
+)
+def test_kept_for_names_tensors(given, message):
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x * factor
 
-    with pytest.raises(kc.ArgumentError, match=r"linear_in.*'factor'"):
-        kc.define_op("gradients::scaled", linear_in="factor")(scaled)
+    with pytest.raises(kc.ArgumentError, match=f"kept_for.*{message}"):
+        kc.define_op("gradients::scaled", kept_for=given)(scaled)
 
 
 def test_an_unavailable_backward_is_a_fallback():

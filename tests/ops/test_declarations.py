@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 import kernel_core as kc
+from kernel_core._ops.op import OPS
+from kernel_core._ops.samples import Inputs
 from kernel_core.testing import assert_conforms, assert_matches, assert_near, samples
 
 X = torch.ones(2, 8)
@@ -124,3 +126,17 @@ def test_nothing_is_near_a_nan_or_another_shape():
     for result, expected in [(X, X + 0.003), (X * torch.nan, X), (X * torch.nan, X * torch.nan), (X[0], X)]:
         with pytest.raises(AssertionError):
             assert_near(result, expected, 0.002)
+
+
+@pytest.mark.parametrize(("name", "spared"), [(op.name, each) for op in OPS.values() for each in op.kept_for])
+def test_no_gradient_depends_on_a_tensor_that_is_not_kept_for_it(name, spared):
+    op = OPS[name]
+    given = next(each for make in op.samples.values() if spared in (each := make(Inputs(torch.float64))))
+    learning = [each for each, value in given.items() if torch.is_tensor(value) and each not in op.kept_for[spared]]
+
+    def gradients(arguments):
+        leaves = {each: arguments[each].clone().requires_grad_() for each in learning}
+        result = getattr(kc.ops, name)(**arguments | leaves, backend="reference")
+        return torch.autograd.grad(result, list(leaves.values()), Inputs(result.dtype)(*result.shape))
+
+    torch.testing.assert_close(gradients(given | {spared: torch.zeros_like(given[spared])}), gradients(given))

@@ -60,7 +60,7 @@ def _outputs(given: Arguments) -> list[Output]:
     outputs=_outputs,
     slack=lambda arguments, dtype: dot_product_slack(arguments["x"], arguments["weight"].T, dtype),
     autocast="lower",
-    linear_in="x",
+    kept_for={"x": ["weight"], "weight": ["x"], "bias": []},
     samples={**_DENSE, "infinity": lambda t: dict(_layer(t, 3, 67, 20), x=having(t(3, 67), inf, (1, 66)))},
 )
 def linear(x: FloatsOf[A], weight: Floats, bias: Floats | None = None, **_: Unpack[Options]) -> A:
@@ -99,7 +99,7 @@ _QUANTIZED = {
     outputs=_outputs,
     slack=_slack,
     autocast=("lower", ["x"]),
-    linear_in="x",
+    kept_for={"x": [], "bias": []},
     samples=_QUANTIZED,
 )
 def quantized_linear(

@@ -41,7 +41,7 @@ def _outputs(given: Arguments) -> list[Output]:
     outputs=_outputs,
     slack=_rotation_slack,
     autocast="keep",
-    linear_in="x",
+    kept_for={"x": ["cos", "sin"]},
     samples={
         "SmolLM2-135M decode": lambda t: dict(x=t(1, 9, 1, 64), **tables(t, 1, 32)),
         "Llama-3-8B prefill": lambda t: dict(x=t(1, 29, 32, 128).transpose(1, 2), **tables(t, 29, 64)),
