@@ -8,6 +8,8 @@ from torch.nn import functional
 
 import kernel_core as kc
 
+from ._gradients.products import LINEAR_BY_TORCH
+
 # Shorter sequences leave matrix tiles half empty.
 _FEW_TOKENS = 64
 # Up to this many rows the time goes to reading the weight, which the native kernel does faster.
@@ -31,9 +33,12 @@ def _torch_linear_is_faster(call: kc.Call) -> str | None:
     x, weight, bias = call["x"], call["weight"], call["bias"]
     features = call.device.features
     slow_library = call.device.vendor == "amd" and "avx2" in features and "avx512_f" not in features
+    if slow_library and call.needs_grad:
+        return "the native products for training are faster on this CPU"
     if prod(x.shape[:-1]) <= (most := _FEW_ROWS_ON_AMD if slow_library else _FEW_ROWS):
         return f"a native kernel is faster for up to {most} rows"
-    if min(weight.shape[-2:]) <= _NARROW:
+    on_matrix_units = call.needs_grad and x.dtype != torch.float32 and 0 not in weight.shape
+    if min(weight.shape[-2:]) <= _NARROW and not on_matrix_units:
         return (
             f"a weight with a side of {_NARROW} or less stays native, so that a row's bits do not depend on the others"
         )
@@ -142,6 +147,7 @@ TORCH_ROUTES = {
             priority=100,
             dtypes=(torch.float32, torch.bfloat16, torch.float16),
             accepts=_torch_linear_is_faster,
+            gradient=LINEAR_BY_TORCH,
             note="torch's own matrix product, chosen because it is faster for many rows",
             samples=_many_rows,
         )

@@ -1,5 +1,123 @@
-"""Gradients of the matrix products."""
+"""Gradients of the matrix products. Rows of an incoming gradient that are all zero, as padding's are, cost nothing."""
 
-from .natives import Passes
+from collections.abc import Collection, Sequence
+from typing import Any
 
-GRADIENTS: dict[str, Passes] = {}
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import kernel_core as kc
+
+from .natives import Natives, Passes
+
+_Saved = tuple[Tensor | None, Tensor | None]
+
+# For so few rows the time goes to reading the weight, which the kernel for inference does faster.
+_FEW_ROWS_FORWARD, _FEW_ROWS_BACKWARD = 24, 4
+# Torch's products need a copy of the rows that count, which pays once one row in so many is zero.
+_ROWS_FOR_EACH_ZERO_ROW = 8
+
+
+def _saved(x: Tensor, weight: Tensor) -> _Saved:
+    """The weight also gives its own gradient a dtype and a layout."""
+    return x if weight.requires_grad else None, weight if x.requires_grad or weight.requires_grad else None
+
+
+def _is_transposed(weight: Tensor) -> bool:
+    """Autograd would copy a gradient that is laid out unlike its parameter."""
+    return weight.stride(0) == 1 and weight.stride(1) > 1
+
+
+def _named(found: Any, needs: Collection[str]) -> dict[str, Tensor]:
+    names = [name for name in ("x", "weight", "bias") if name in needs]
+    return dict(zip(names, found if len(names) > 1 else [found], strict=True))
+
+
+def _bias_gradient(grad: Tensor) -> Tensor:
+    return torch.atleast_2d(grad).flatten(0, -2).sum(0, dtype=torch.float32)
+
+
+def _linear(natives: Natives) -> kc.Gradient:
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, _Saved]:
+        few = x.numel() <= _FEW_ROWS_FORWARD * x.shape[-1]
+        return natives["linear" if few else "linear_forward"](x, weight, bias), _saved(x, weight)
+
+    def backward(grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str]) -> dict[str, Tensor]:
+        (grad,), (x, weight), found = grads, saved, {}
+        if weight is None:
+            return {"bias": _bias_gradient(grad)}
+        if "x" in needs and grad.numel() <= _FEW_ROWS_BACKWARD * grad.shape[-1]:
+            found["x"], needs = natives["linear"](grad, weight.T), {*needs} - {"x"}
+        if needs:
+            x = x if "weight" in needs else None
+            transposed = x is not None and _is_transposed(weight)
+            found |= _named(
+                natives["linear_backward"](grad, weight, x, "x" in needs, "bias" in needs, transposed), needs
+            )
+            if transposed:
+                found["weight"] = found["weight"].T
+        return found
+
+    return kc.Gradient(forward, backward)
+
+
+def _quantized_linear(natives: Natives) -> kc.Gradient:
+    def forward(
+        x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None = None, *, quantize_input: bool = False
+    ) -> tuple[Tensor, tuple[()]]:
+        return natives["quantized_linear"](x, weight, bias, quantize_input=quantize_input), ()
+
+    def backward(
+        grads: Sequence[Tensor], saved: object, needs: Collection[str], weight: kc.QuantizedWeight
+    ) -> dict[str, Tensor]:
+        return _named(natives["quantized_linear_backward"](grads[0], weight, "x" in needs, "bias" in needs), needs)
+
+    return kc.Gradient(forward, backward)
+
+
+def _zero_rows(grad: Tensor) -> Tensor | None:
+    """A mask of them, if there are enough. Only rows that begin with a zero are read."""
+    zero = grad[:, 0] == 0
+    if int(zero.sum()) * _ROWS_FOR_EACH_ZERO_ROW < len(grad):
+        return None
+    places = zero.nonzero()[:, 0]
+    rows = grad.index_select(0, places)
+    zero[places] = (rows.amax(1) == 0) & (rows.amin(1) == 0)
+    return zero if int(zero.sum()) * _ROWS_FOR_EACH_ZERO_ROW >= len(grad) else None
+
+
+def _forward_by_torch(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, _Saved]:
+    return functional.linear(x, weight, bias), _saved(x, weight)
+
+
+def _backward_by_torch(grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str]) -> dict[str, Tensor]:
+    grad, (x, weight), found = grads[0].flatten(0, -2), saved, {}
+    x = x.flatten(0, -2) if "weight" in needs else None
+    zero = None if weight is None else _zero_rows(grad)
+    if zero is not None:
+        # One zero row stands for them all, so that zero times an infinity or a NaN still comes out as NaN.
+        first, kept = int(zero.nonzero()[0]), ~zero
+        kept[first] = True
+        places = kept.nonzero()[:, 0]
+        if x is not None:
+            left_out = x.index_select(0, zero.nonzero()[:, 0]).mul_(0).sum(0)
+            x = x.index_select(0, places)
+            x[first] = left_out
+        grad = grad.index_select(0, places)
+    if "x" in needs:
+        rows = grad @ weight
+        if zero is not None:
+            rows = rows.index_select(0, kept.cumsum(0).sub_(1).masked_fill_(zero, first))
+        found["x"] = rows.unflatten(0, grads[0].shape[:-1])
+    if x is not None:
+        found["weight"] = (x.T @ grad).T if _is_transposed(weight) else grad.T @ x
+    if "bias" in needs:
+        found["bias"] = grad.sum(0)
+    return found
+
+
+# For many rows, a weight that is not empty, and one dtype.
+LINEAR_BY_TORCH = kc.Gradient(_forward_by_torch, _backward_by_torch)
+
+GRADIENTS: dict[str, Passes] = {"linear": _linear, "quantized_linear": _quantized_linear}
