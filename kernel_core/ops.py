@@ -11,8 +11,8 @@ from ._selection.process import find_op as _find_op
 
 __all__ = [  # noqa: F405
     "add_rms_norm", "attention", "attention_block", "cached_attention", "cross_entropy", "experts", "feed_forward",
-    "gated_activation", "layer_norm", "linear", "linear_add", "low_rank_add", "mlp_block", "norm_linear", "norm_qkv",
-    "quantized_linear", "quantized_matmul", "rms_norm", "rope", "softmax",
+    "gated_activation", "layer_norm", "linear", "linear_add", "linear_cross_entropy", "low_rank_add", "mlp_block",
+    "norm_linear", "norm_qkv", "quantized_linear", "quantized_matmul", "rms_norm", "rope", "softmax",
 ]  # fmt: skip
 
 if _typing.TYPE_CHECKING:

@@ -30,6 +30,7 @@ MODEL_CALLS = {
     },
     "linear": {"Llama-3-8B decode": "1x4096 weight=4096x4096", "SmolLM2-135M prefill": "512x576 weight=1536x576"},
     "cross_entropy": {"Llama-3 vocabulary": "16x128256 target=16"},
+    "linear_cross_entropy": {"SmolLM2-135M head": "128x576 49152x576 target=128"},
     "quantized_matmul": {"BERT prefill": "128x768:int8 768x3072:int8 a_scale=128x1 b_scale=1x3072"},
     "quantized_linear": {
         "Llama-3-8B decode": "1x4096 weight=4096x4096:int4",
@@ -117,9 +118,9 @@ def _values(t: Inputs, op: Op, specs: Arguments, name: str, count: int, spec: Te
     dtype = spec.dtype
     if dtype == torch.bool:
         return t.mask(count)
-    if op.name == "cross_entropy" and name == "target":
-        classes = min(specs["logits"].shape[1], torch.iinfo(dtype).max)
-        return t.integers(0, max(classes, 1), count, dtype=dtype)
+    if op.name in ("cross_entropy", "linear_cross_entropy") and name == "target":
+        classes = specs["logits"].shape[1] if "logits" in specs else specs["weight"].shape[0]
+        return t.integers(0, max(min(classes, torch.iinfo(dtype).max), 1), count, dtype=dtype)
     if op.name == "experts" and name == "indices":  # in turn, since a row's experts differ
         return (torch.arange(count) % max(min(expert_count(specs), torch.iinfo(dtype).max), 1)).to(dtype)
     if dtype == torch.int8:
@@ -132,7 +133,7 @@ def _values(t: Inputs, op: Op, specs: Arguments, name: str, count: int, spec: Te
         return t(count, scale=3).cos().to(dtype)
     if op.name == "quantized_matmul" and name.endswith("_scale"):
         return t(count, scale=0.002, mean=0.02, dtype=dtype)
-    is_matrix = (op.name, name) in (("linear", "weight"), ("experts", "gate_up"), ("experts", "down"))
+    is_matrix = op.name in ("linear", "linear_cross_entropy", "experts") and name in ("weight", "gate_up", "down")
     scale = max(spec.shape[-1], 1) ** -0.5 if is_matrix else 1.0
     return t(count, scale=scale, dtype=dtype)
 

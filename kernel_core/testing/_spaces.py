@@ -11,6 +11,7 @@ from .._composites.cached_attention import heads_sample
 from .._composites.pieces import projection
 from .._ops.arguments import Arguments
 from .._ops.builtin.experts import mixture_sample
+from .._ops.builtin.linear_loss import head_sample
 from .._ops.builtin.rope import tables
 from .._ops.samples import Inputs, having
 from .._quantized import quantize
@@ -79,6 +80,15 @@ def _linear(t: Inputs, size: tuple[int, int, int], bias: str | None, batched: bo
     matrix = t(outputs, inputs, scale=inputs**-0.5, dtype=t.other if weight == "other dtype" else None)
     matrix = matrix.T.contiguous().T if weight == "transposed" else matrix
     return dict(x=t(*[rows, 1][: 1 + batched], inputs), weight=matrix, bias=_vector(t, bias, outputs))
+
+
+def _linear_loss(
+    t: Inputs, size: Any, bits: int | None, bias: str | None, ignored: int | None, **rest: Any
+) -> Arguments:
+    given = _quantized(dict(head_sample(t, *size), bias=_vector(t, bias, size[2]), **rest), bits, 32)
+    if ignored is None:
+        return given
+    return dict(given, target=having(given["target"], ignored, slice(1, None, 3)), ignore_index=ignored)
 
 
 def _quantized_linear(t: Inputs, size: Any, bits: int, group: int, quantize_input: bool, **options: Any) -> Arguments:
@@ -227,6 +237,11 @@ SPACES = {
     "linear": _products(_linear, dict(bias=_BIAS, batched=_FLAG, weight=("plain", "transposed", "other dtype"))),
     "quantized_linear": _products(
         _quantized_linear, dict(bits=(8, 4), group=(32, 64), quantize_input=_FLAG, bias=_BIAS, batched=_FLAG)
+    ),
+    "linear_cross_entropy": _products(
+        _linear_loss,
+        dict(bits=(None, 8, 4), bias=_BIAS, softcap=(None, 3.0))
+        | dict(reduction=("mean", "sum", "none"), ignored=(None, -100, 2)),
     ),
     "quantized_matmul": _products(
         _matmul, dict(a_scale=_SCALE, b_scale=_SCALE, a_zero=_ZERO, b_zero=_ZERO, floating=_FLAG, transposed=_FLAG)

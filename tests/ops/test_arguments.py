@@ -19,6 +19,7 @@ GOOD = {
     "attention": dict(q=Q, k=Q, v=Q),
     "linear": dict(x=X, weight=X),
     "cross_entropy": dict(logits=X, target=torch.arange(2)),
+    "linear_cross_entropy": dict(x=X, weight=ones(3, 8), target=torch.arange(2)),
     "quantized_matmul": dict(a=X, b=I8),
     "quantized_linear": dict(x=X, weight=kc.quantize(X)),
     "experts": dict(x=X, gate_up=ones(3, 4, 8), down=ones(3, 8, 2), indices=ones(2, 1).long(), weights=ones(2, 1)),
@@ -57,6 +58,14 @@ BAD = {
     "linear": dict(weight=[ones(8), ones(8, 2), kc.quantize(X)], bias=[ones(8)]),
     "cross_entropy": dict(
         logits=[Q], target=[ones(2), torch.arange(3), torch.tensor([0, 8]), torch.tensor([-1, 0])], reduction=["max"]
+    ),
+    "linear_cross_entropy": dict(
+        x=[Q],
+        weight=[ones(8), ones(3, 7), kc.quantize(ones(3, 7))],
+        target=[ones(2), torch.arange(3), torch.tensor([0, 3]), torch.tensor([-1, 0])],
+        bias=[ones(2)],
+        reduction=["max"],
+        softcap=[0.0, -1.0, float("inf")],
     ),
     "quantized_matmul": dict(a=[ones(8), X.byte()], b=[I8.float(), I8[:7]], a_scale=[ones(2), 0.5], b_zero=[ones(3)]),
     "quantized_linear": dict(weight=[X, kc.quantize(X.T)], bias=[ones(3)]),

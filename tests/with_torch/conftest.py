@@ -21,6 +21,7 @@ def _small_call(op, dtype):
         "attention": dict(q=t(1, 3, 4, 4).transpose(1, 2), k=t(1, 2, 5, 4), v=t(1, 2, 5, 4), causal=True),
         "linear": dict(x=t(8, 3).T, weight=t(5, 8), bias=t(5)),
         "cross_entropy": dict(logits=t(8, 3).T, target=torch.tensor([1, -100, 7])),
+        "linear_cross_entropy": dict(x=t(8, 3).T, weight=t(5, 8), target=torch.tensor([1, -100, 4]), bias=t(5)),
         "quantized_matmul": dict(a=t(8, 3).T, b=int8, b_scale=t(1, 5)),
         "quantized_linear": dict(x=t(8, 3).T, weight=kc.quantize(t(5, 8), bits=4), bias=t(5)),
         "experts": dict(

@@ -1,7 +1,8 @@
 """Cross-entropy loss."""
 
+from functools import partial
 from math import inf, nan
-from typing import Annotated, Literal, Unpack
+from typing import Annotated, Any, Literal, Unpack
 
 import torch
 
@@ -24,8 +25,9 @@ def _ignoring(t: Inputs, index: int, rows: slice, reduction: str = "mean") -> Ar
     return dict(given, target=having(given["target"], index, rows), ignore_index=index, reduction=reduction)
 
 
-def _check_targets(arguments: Arguments) -> None:
-    classes, ignored = arguments["logits"].shape[1], arguments["ignore_index"]
+def check_targets(op: str, name: str, axis: int, arguments: Arguments) -> None:
+    """The classes lie along `axis` of the argument `name`."""
+    classes, ignored = arguments[name].shape[axis], arguments["ignore_index"]
     target = arguments["target"]
     # A list is the faster for a few rows, where this check would otherwise rival the kernel.
     if len(target) <= 64:
@@ -35,7 +37,16 @@ def _check_targets(arguments: Arguments) -> None:
         wrong = values[((values < 0) | (values >= classes)) & (values != ignored)]
     if len(wrong):
         expected = f"a class from 0 to {classes - 1}, or ignore_index ({ignored})"
-        raise bad_argument("target", f"{wrong[0]}, which is out of range", expected, of="cross_entropy")
+        raise bad_argument("target", f"{wrong[0]}, which is out of range", expected, of=op)
+
+
+def reduced_slack(rows: torch.Tensor, reduction: str) -> torch.Tensor:
+    return {"none": rows, "sum": rows.sum(), "mean": rows.max()}[reduction]
+
+
+def loss_output(rows: Any, reduction: str) -> Output:
+    dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
+    return (rows.shape[0],) if reduction == "none" else (), dtype
 
 
 def _slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor | float:
@@ -43,23 +54,21 @@ def _slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor | float:
     logits = arguments["logits"]
     if not logits.numel():
         return 0.0
-    rows: torch.Tensor = 2 * arithmetic_step(dtype) * logits.nan_to_num(0, 0, 0).abs().amax(-1)
-    return {"none": rows, "sum": rows.sum(), "mean": rows.max()}[arguments["reduction"]]
+    return reduced_slack(2 * arithmetic_step(dtype) * logits.nan_to_num(0, 0, 0).abs().amax(-1), arguments["reduction"])
 
 
 def _outputs(given: Arguments) -> list[Output]:
     check_rank(given, "logits", "rows", "classes")
     rows = given["logits"].shape[0]
     check_shape(given, "target", (rows,), "one class for each row of logits")
-    dtype = torch.float64 if given["logits"].dtype == torch.float64 else torch.float32
-    return [((rows,) if given["reduction"] == "none" else (), dtype)]
+    return [loss_output(given["logits"], given["reduction"])]
 
 
 @declare(
     "cross_entropy",
     body=False,
     outputs=_outputs,
-    check_data=_check_targets,
+    check_data=partial(check_targets, "cross_entropy", "logits", 1),
     slack=_slack,
     autocast="keep",
     samples={

@@ -5,7 +5,7 @@ from typing import Any
 
 import kernel_core as kc
 
-from . import _attention, _experts, _matmul, _rowwise
+from . import _attention, _experts, _loss, _matmul, _rowwise
 
 __all__: list[str] = []
 
@@ -21,6 +21,7 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "linear": _matmul.linear,
     "quantized_matmul": _matmul.quantized_matmul,
     "quantized_linear": _matmul.quantized_linear,
+    "linear_cross_entropy": _loss.linear_cross_entropy,
     "experts": _experts.experts,
 }
 # Their bodies define them, in terms of the others.
