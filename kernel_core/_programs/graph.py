@@ -165,7 +165,7 @@ class Graph:
         dtype: Any,
         device: Any = None,
     ) -> Node:
-        if len(self.nodes) == _MOST_NODES:
+        if len(self.nodes) == _MOST_NODES and not self.outputs:  # rewrites may add a few
             raise Refusal(f"makes more than {_MOST_NODES} calls")
         node = Node(kind, name, fn, args, kwargs, tuple(shape), dtype, device, epoch=self.epoch)
         inputs = node.inputs()

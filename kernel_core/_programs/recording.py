@@ -23,8 +23,8 @@ from .lowering import fuse, lower
 from .matching import Matcher
 from .proxies import Handle, handle_of
 from .reads import Ref, Tier
-from .recomputing import recompute
 from .recorder import Recorder
+from .saving import arrange_saving
 from .tensors import Shape
 from .views import alias
 
@@ -151,7 +151,7 @@ def record(
         lower(matcher)
         remark = padding.drop_padding(matcher) if unpadded else ""
         fuse(matcher)
-        recompute(graph)
+        arrange_saving(graph)
         _require_distinct(recorder)
         if refusal := padding.misfit(graph):
             graph.sizes.guards.clear()
