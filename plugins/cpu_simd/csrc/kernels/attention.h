@@ -16,14 +16,22 @@ struct Attention {
   float softcap;   // 0 for none
 };
 
+// The gradient of `out`, of any float dtype and strides, and those to compute from it. These are contiguous, or have no
+// data if they are not wanted. All but `q` are float32. `mask` is zeros, and is broadcast, though not over the keys.
+struct AttentionGradients {
+  View out, q, k, v, mask;
+};
+
 namespace KC_FLOAT_TARGET {
-// Runs its own parallel regions, so it is called from outside any.
+// These run their own parallel regions, so they are called from outside any.
 void attend(const Attention& attention, Arena& scratch);
+void attend_backward(const Attention& attention, const AttentionGradients& grads, Arena& scratch);  // reads no `out`
 }  // namespace KC_FLOAT_TARGET
 
 namespace {
 
 using KC_FLOAT_TARGET::attend;
+using KC_FLOAT_TARGET::attend_backward;
 
 inline float read_scale(Call& call, int64_t dim) {
   return call.is_none("scale") ? 1 / __builtin_sqrt(dim) : call.number("scale");
@@ -43,6 +51,30 @@ inline float read_softcap(Call& call) {
   const double given = call.number("softcap");
   if (!(given > 0 && given < __builtin_inf())) call.fail("softcap must be finite and positive, or None; got %g", given);
   return given < kLowest ? kLowest : given > kHighest ? kHighest : given;
+}
+
+// The arguments of the op itself, without `out`.
+inline Attention read_attention(Call& call) {
+  const View q = call.tensor("q", kFloats), k = call.tensor("k", q.dtype), v = call.tensor("v", q.dtype);
+  call.require_rank(q, 4, 4);
+  call.require_rank(k, 4, 4);
+  call.require_rank(v, 4, 4);
+  const int64_t batch = q.shape[0], heads = q.shape[1], queries = q.shape[2], key_heads = k.shape[1], keys = k.shape[2];
+  const int64_t k_shape[] = {batch, key_heads, keys, q.shape[3]}, v_shape[] = {batch, key_heads, keys, v.shape[3]};
+  const int64_t scores_shape[] = {batch, heads, queries, keys};
+  call.require_shape(k, 4, k_shape);
+  call.require_shape(v, 4, v_shape);
+  if (heads != key_heads && (!key_heads || heads < key_heads || heads % key_heads))
+    call.fail("k must have a divisor of the %lld heads of q, got %lld", static_cast<long long>(heads),
+              static_cast<long long>(key_heads));
+  View mask = call.optional_tensor("mask", kFloats | kBool);
+  if (mask.name) mask = call.broadcast(mask, 4, scores_shape);
+
+  const bool causal = call.flag("causal");
+  const float scale = read_scale(call, q.shape[3]);
+  const int64_t window = read_window(call, keys);
+  const float softcap = read_softcap(call);
+  return {q, k, v, {}, mask, causal, scale, window, softcap};
 }
 
 inline char* address(const View& view, int64_t batch, int64_t head, int64_t index) {

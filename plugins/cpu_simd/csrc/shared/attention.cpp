@@ -6,16 +6,21 @@
 //
 // The query heads that share a key head are rows of one problem, so a key is read once for all of them. Many rows are
 // scored a panel at a time against float32 copies of the keys; a few are scored against the keys in place.
-#include <sched.h>
-
+//
+// The backward pass is compiled here too, since it has the same inner loops.
+#include "kernels/attention/backward.h"
 #include "kernels/attention/mixer.h"
+#include "kernels/attention/order.h"
 #include "kernels/attention/scorer.h"
 
 namespace kc {
 namespace {
 namespace tiles {
 
-inline int64_t take_turn(int64_t& taken) { return __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED); }
+// Reading a key head costs about as much as scoring it for two rows.
+double work_of(const Plan& plan) {
+  return plan.q.shape[0] * plan.k.shape[1] * (plan.rows + 2.) * (plan.widest() + 8) * (plan.dim + plan.width) / 4;
+}
 
 // For a few long tasks that do not come out even among the threads. The odd ones are split: threads take their first
 // passes, then the whole tasks, then their second passes. For many threads, passes are cut by keys and by columns.
@@ -54,8 +59,7 @@ void attend_in_passes(const Plan& plan, int threads, double work, Arena& scratch
       const Span own_columns = {these.begin * kSlice, smaller(these.end * kSlice, columns)};
       const Task task = Task::at(plan, index);
       Coming(plan.v, task.values, task.block(0)).only(plan.v, own_columns).fetch();
-      for (int tries = 0; __atomic_load_n(scored + index, __ATOMIC_ACQUIRE) < key_parts;)
-        tries < 4096 ? ++tries : sched_yield();
+      wait_until(scored[index], key_parts);
       mixer.run(task, own_columns, shared.of_task(index));
     }
   });
@@ -89,14 +93,32 @@ void KC_TARGET::attend(const Attention& attention, Arena& scratch) {
   const int64_t* shape = attention.out.shape;
   if (!shape[0] || !shape[1] || !shape[2] || !shape[3]) return;
   const Plan plan(attention);
-  // Reading a key head costs about as much as scoring it for two rows.
-  const double work = shape[0] * plan.k.shape[1] * (plan.rows + 2.) * (plan.widest() + 8) * (plan.dim + plan.width) / 4;
+  const double work = work_of(plan);
   const int threads = threads_for(work);
   const bool is_long = plan.blocks > (plan.rows < kPanel ? 1 : 8) && plan.row_blocks == 1;
   if (is_long && plan.tasks % threads && plan.tasks < 4 * threads)
     attend_in_passes(plan, threads, work, scratch);
   else
     attend_in_tasks(plan, threads, work);
+}
+
+void KC_TARGET::attend_backward(const Attention& attention, const AttentionGradients& grads, Arena& scratch) {
+  using namespace tiles;
+  if (!grads.out.numel || !attention.k.shape[2]) {
+    const View* all[] = {&grads.q, &grads.k, &grads.v};
+    for (const View* grad : all)
+      if (grad->data) __builtin_memset(grad->data, 0, grad->numel * grad->itemsize);
+    return;
+  }
+  const Plan plan(attention);
+  const double work = 2.5 * work_of(plan);  // five products for two
+  const int threads = threads_for(work);
+  Order order(plan, grads.mask.data, threads, scratch);
+  parallel_for(smaller(threads, plan.tasks), work, [&](int64_t, int64_t, Arena& own) {
+    // Whatever can fail comes before the first task, since other threads may wait for that.
+    Backward backward(plan, grads, order, own);
+    for (int64_t task; (task = order.next()) >= 0;) backward.run(task);
+  });
 }
 
 }  // namespace kc

@@ -19,7 +19,9 @@ class Scorer {
     if (plan.mask.data) biases_ = take<float>(scratch, smaller(held, kPanel) * kPitch);
   }
 
-  __attribute__((noinline)) void run(const Task& task, Span blocks, const Tiles& tiles) {
+  // Panels' scores also go to `capped`, if it is given, as they are after the soft cap and before the mask.
+  __attribute__((noinline)) void run(const Task& task, Span blocks, const Tiles& tiles,
+                                     const Tiles* capped = nullptr) {
     begin_rows(task.first, task.rows);
     for (int64_t index = blocks.begin; index < smaller(blocks.end, task.blocks()); ++index) {
       const Span block = task.block(index);
@@ -37,7 +39,7 @@ class Scorer {
         }
         const Matrix keys = copy_.for_panels(tile.seen.begin, task.keys, block, {0, plan_.k.shape[3]});
         coming.fetch(row / kPanel, ceil_div(task.rows, kPanel));
-        step_panel(row, count, keys, tile);
+        step_panel(row, count, keys, tile, capped ? capped->at(index, row).scores() : nullptr);
       }
     }
   }
@@ -120,7 +122,7 @@ class Scorer {
     for (int64_t key = larger(band.end, span.begin); key < span.end; ++key) scores[(key - span.begin) * step] = kHidden;
   }
 
-  void step_panel(int row, int rows, Matrix keys, Tile& tile) {
+  void step_panel(int row, int rows, Matrix keys, Tile& tile, float* capped) {
     const Span seen = tile.seen;
     const int count = seen.size();
     const auto score = rows > kPanel / 2 ? score_panel<kPanelVectors> : score_panel<kPanelVectors / 2>;
@@ -131,6 +133,7 @@ class Scorer {
     for (int lane = 0; lane < rows; lane += kLanes) {
       float* scores = tile.scores() + lane;
       if (plan_.softcap) cap(scores, count, kPanel);
+      for (int i = 0; capped && i < count; ++i) store(capped + lane + i * kPanel, load(scores + i * kPanel));
       if (has_bias_) merge_transposed(bias_rows_ + lane, count, scores, [](F32 a, F32 b) { return biased(a, b); });
       for (int r = 0; banded && r < kLanes; ++r) hide_outside(bands_[row + lane + r], seen, scores + r, kPanel);
       store(tile.peaks + lane, peak_of(scores, count, kPanel, splat(kNoPeak)));

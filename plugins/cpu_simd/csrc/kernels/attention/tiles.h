@@ -179,7 +179,7 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
   for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) sums[r][j] = load(totals + r * width + j * kLanes);
-  const int64_t row_step = Fetch ? mixture.row_step : 1, key_step = Fetch ? 1 : mixture.key_step;
+  const int64_t row_step = mixture.row_step, key_step = Fetch ? 1 : mixture.key_step;
   const float* weights = mixture.weights + row * row_step;
   const int64_t count = mixture.count;
   // Where there are registers for them, the weights' own sums cost nothing here.
@@ -216,7 +216,7 @@ __attribute__((noinline)) void mix_tile(const Mixture& mixture, int row, int64_t
   for (int r = 0; r < Rows; ++r) mixture.sums[row + r] = weight_sums[r][0];
 }
 
-// With `Fetch`, a row's weights are adjacent and `coming` is fetched meanwhile. Without, a key's weights are adjacent.
+// With `Fetch`, a row's weights are adjacent and `coming` is fetched meanwhile.
 template <class T, bool Fetch>
 void mix(const Mixture& mixture, int rows, Matrix values, Lookahead coming = {{}, 0, 0}) {
   for (int64_t column = 0, vectors; column < mixture.width; column += vectors * kLanes) {
