@@ -59,6 +59,7 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "layer_norm": dict(dtypes=_FLOATS),
     "linear": dict(dtypes=_FLOATS),
     "linear_add": dict(dtypes=_FLOATS, accepts=_products_suit),
+    "linear_cross_entropy": dict(dtypes=_FLOATS),
     "low_rank_add": dict(dtypes=_FLOATS, accepts=_products_suit),
     "mlp_block": dict(dtypes=_FLOATS, accepts=_block_suits),
     "norm_linear": dict(dtypes=_FLOATS, accepts=_products_suit),

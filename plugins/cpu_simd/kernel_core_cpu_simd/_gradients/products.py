@@ -76,6 +76,48 @@ def _quantized_linear(natives: Natives) -> kc.Gradient:
     return kc.Gradient(forward, backward)
 
 
+def _linear_cross_entropy(natives: Natives) -> kc.Gradient:
+    """The gradient of each row's loss for its x is made with the loss, which saves computing the logits again."""
+
+    def forward(
+        x: Tensor,
+        weight: Tensor | kc.QuantizedWeight,
+        target: Tensor,
+        bias: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        softcap: float | None = None,
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        options = ignore_index, reduction, softcap, x.requires_grad
+        loss, summaries, *slopes = natives["linear_cross_entropy_forward"](x, weight, target, bias, *options)
+        dense = weight if isinstance(weight, Tensor) else None
+        trains_head = any(each is not None and each.requires_grad for each in (dense, bias))
+        return loss, (target, *(slopes or [None]), *((summaries, x, dense, bias) if trains_head else ()))
+
+    def backward(
+        grads: Sequence[Tensor],
+        saved: Sequence[Any],
+        needs: Collection[str],
+        weight: kc.QuantizedWeight | None,
+        ignore_index: int,
+        reduction: str,
+        softcap: float | None,
+    ) -> dict[str, Tensor]:
+        target, slopes, *for_head = saved
+        kept = target.long() != ignore_index
+        grad = torch.where(kept, grads[0] / kept.sum() if reduction == "mean" else grads[0], 0)
+        found = {"x": slopes * grad[:, None]} if "x" in needs else {}
+        if rest := {*needs} - {"x"}:
+            summaries, x, dense, bias = for_head
+            head = x, weight if dense is None else dense, target, bias, ignore_index, softcap
+            native = natives["linear_cross_entropy_backward"]
+            found |= _named(native(grad, summaries, *head, "weight" in rest, "bias" in rest), rest)
+        return found
+
+    return kc.Gradient(forward, backward)
+
+
 def _zero_rows(grad: Tensor) -> Tensor | None:
     """A mask of them, if there are enough. Only rows that begin with a zero are read."""
     zero = grad[:, 0] == 0
@@ -120,4 +162,8 @@ def _backward_by_torch(grads: Sequence[Tensor], saved: Sequence[Any], needs: Col
 # For many rows, a weight that is not empty, and one dtype.
 LINEAR_BY_TORCH = kc.Gradient(_forward_by_torch, _backward_by_torch)
 
-GRADIENTS: dict[str, Passes] = {"linear": _linear, "quantized_linear": _quantized_linear}
+GRADIENTS: dict[str, Passes] = {
+    "linear": _linear,
+    "linear_cross_entropy": _linear_cross_entropy,
+    "quantized_linear": _quantized_linear,
+}

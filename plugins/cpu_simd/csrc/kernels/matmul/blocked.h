@@ -83,6 +83,14 @@ inline RowList output_rows(Call& call, const View& like, int64_t columns) {
   return list_rows(call.scratch, call.output(like.dtype, like.rank, shape));
 }
 
+// `outputs` begin at a multiple of kTile.
+inline Weight some_outputs(Weight weight, Range outputs) {
+  weight.data += outputs.begin * (weight.bits ? weight.groups * weight.group_size * weight.bits / 8 : weight.output_stride);
+  if (weight.bits) weight.scales += outputs.begin * weight.groups;
+  weight.outputs = outputs.size();
+  return weight;
+}
+
 inline void write_floats(const float* values, const RowList& rows, int64_t row, Range columns) {
   with_float_type(rows.dtype, [&](auto element) {
     convert(values, reinterpret_cast<decltype(element)*>(rows.at[row]) + columns.begin, columns.size());
