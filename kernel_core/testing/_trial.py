@@ -1,10 +1,9 @@
 """A trial in guarded memory: at two alignments, after other calls, and with gradients of several kinds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
 
 import torch
 
@@ -18,6 +17,7 @@ from .._plugins.records import Kernel
 from ._cases import Case
 from ._guards import Guarded, Placement
 from ._history import arrays_in, bytes_of, other_values, with_other_rows
+from ._subsets import Names, every_subset, suits_every_subset, usual_subsets
 
 
 class GuardedTrial(Trial):
@@ -78,8 +78,11 @@ class GuardedTrial(Trial):
         with suppress(Fault), self.running(inputs):
             entry_point(self.op)(**inputs.arguments, **self._options)
 
-    def backward(self) -> bool:
-        """Whether gradients were compared: of all floating inputs or, if it declines, of fewer; then of some."""
+    def backward(self, exhausted: set[Names] | None) -> bool:
+        """Whether gradients were compared: of all floating inputs or, if it declines, of fewer; then of some.
+
+        `exhausted` holds the sets of inputs of which the kernel has had every subset. With None, it never gets all.
+        """
         floating = [name for name, each in tensors(self._arguments) if each.is_floating_point()]
         names = tuple(name for name in dict.fromkeys(floating) if name not in self.op.mutates)
         compared = False
@@ -93,22 +96,26 @@ class GuardedTrial(Trial):
                     self._compare(run, of, wanted, " (from a strided incoming gradient)" * strided, strided=strided)
                 compared = True
                 break
-        for of in self._subsets(names) if self._case.thorough else ():
-            wanted, when = self.truth.gradients(names), f" (when only {', '.join(of)} required a gradient)"
-            assert wanted is not None
+        if not names:
+            return False
+        usual = usual_subsets(names, self._case.turn) if self._case.thorough else []
+        compared |= self._with_only(usual, names)
+        if compared and exhausted is not None and names not in exhausted and suits_every_subset(self.truth, names):
+            exhausted.add(names)
+            self._with_only([each for each in every_subset(names) if each not in usual], names)
+        return compared
+
+    def _with_only(self, subsets: Iterable[Names], names: Names) -> bool:
+        """Whether it took any of these subsets of the inputs."""
+        wanted, compared = self.truth.gradients(names), False
+        assert wanted is not None
+        for of in subsets:
+            when = f" (when only {', '.join(of)} required a gradient)"
             with suppress(Declined):
                 self.check_outputs(run := self._run_in(self._roomy, of), when)
                 self._compare(run, of, wanted, when)
                 compared = True
         return compared
-
-    def _subsets(self, names: tuple[str, ...]) -> list[tuple[str, ...]]:
-        """Each input alone, each pair, and all but each. Where an op has many cases, they take these in turns."""
-        counts = sorted({1, 2, len(names) - 1} & set(range(1, len(names))))
-        subsets = [each for count in counts if count != 2 or len(names) < 6 for each in combinations(names, count)]
-        if self._case.turn is None or not subsets:
-            return subsets
-        return [subsets[self._case.turn % len(subsets)]]
 
     def _compare(self, run: Run, of: tuple[str, ...], wanted: Gradients, how: str, *, strided: bool = False) -> None:
         given = {

@@ -30,6 +30,7 @@ from .._specs import spec_of
 from .._torch import plain_modes
 from ._cases import Case, Recipe, Sample, case_name, is_case_of, recipes
 from ._guards import Placement
+from ._subsets import Names
 from ._trial import GuardedTrial
 
 Emit = Callable[..., None]  # an event's name, then its values, which JSON can hold
@@ -61,6 +62,8 @@ def work(job: Job, emit: Emit, *, fenced: bool) -> None:
         served = _survey(job, device, emit) if device else {}
         steps = [step for op, kernels in served.items() for step in _steps(job, op, kernels, emit)]
         picky: set[Registered] = set()
+        exhausted: dict[Registered, set[Names]] = {}
+        quick = job.quick and job.case is None
         for index, (recipe, dtype) in list(enumerate(steps))[job.done :]:
             assert device is not None
             op, name = recipe.op, recipe.name
@@ -69,11 +72,12 @@ def work(job: Job, emit: Emit, *, fenced: bool) -> None:
             if not (kernels := [each for each in kernels if not recipe.spare or job.case or each in picky]):
                 continue
             try:
-                sample = Sample(recipe, dtype, quick=job.quick and job.case is None)
+                sample = Sample(recipe, dtype, quick=quick)
                 for registered in kernels:
+                    own = None if quick else exhausted.setdefault(registered, set())
                     for case in sample.cases(registered):
                         placement = Placement(device, fenced, registered.kernel.alignment)
-                        if job.case in (None, case.name) and not _try(registered, case, placement, emit):
+                        if job.case in (None, case.name) and not _try(registered, case, placement, own, emit):
                             picky.update([registered] * recipe.combined)
             except Exception as error:
                 if device.type != "cpu":
@@ -152,7 +156,7 @@ def _steps(job: Job, op: Op, kernels: list[Registered], emit: Emit) -> list[tupl
     return [(each, dtype) for each, dtype in steps if not job.case or is_case_of(job.case, each.name, dtype)]
 
 
-def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -> bool:
+def _try(registered: Registered, case: Case, placement: Placement, exhausted: set[Names] | None, emit: Emit) -> bool:
     """False if the kernel declines."""
     inputs = listed(map_tensors(case.arguments, lambda _, tensor: spec_of(tensor), packed=False))
     emit("case", case.truth.op.name, registered.kernel.id, case.name, inputs)
@@ -160,7 +164,7 @@ def _try(registered: Registered, case: Case, placement: Placement, emit: Emit) -
     try:
         trial.forward()
         empty = any(not each.numel() for _, each in tensors(case.arguments, packed=True))
-        emit("passed", case.with_gradients and trial.backward(), empty)
+        emit("passed", case.with_gradients and trial.backward(exhausted), empty)
     except Declined as reason:
         emit("declined", str(reason))
         return False

@@ -124,6 +124,45 @@ def test_a_gradient_that_is_right_only_for_some_sets_of_inputs_fails(declared, a
     assert "when only x required a gradient" in found["x"][0].message
 
 
+def test_every_subset_of_many_inputs_is_tried_and_a_gradient_that_is_wrong_for_one_fails(add_backend, request):
+    request.addfinalizer(lambda: OPS.pop("paths::products"))
+
+    def body(a: Tensor, b: Tensor, c: Tensor, d: Tensor, e: Tensor, f: Tensor) -> Tensor:
+        return a * b + c * d + e * f
+
+    # The first sample's gradients are zeros, with any factor.
+    op = kc.define_op("paths::products", samples=[(torch.zeros(4),) * 6, tuple(torch.randn(6, 4))])(body)
+    tried = set()
+
+    def kernel(name, wrong_for):
+        def run(a, b, c, d, e, f):
+            given = dict(a=a, b=b, c=c, d=d, e=e, f=f)
+            needs, out = "".join(key for key, each in given.items() if each.requires_grad), body(**given)
+            tried.update([needs] * (wrong_for is None and bool(out.any())))
+            return out + (out - out.detach()) * 0.01 * (needs == wrong_for)
+
+        return kc.Kernel(op, run, name=name, differentiable=True)
+
+    found = failures(add_backend, kernel("right", None), kernel("wrong", "bdf"), isolate=False)
+    assert len(tried) == 2**6
+    assert not found["right"]
+    (failure,) = found["wrong"]
+    assert (failure.kind, "when only b, d, f required a gradient" in failure.message) == ("gradient", True)
+    assert not check("acme/wrong", case=failure.case, isolate=False).ok
+
+
+def test_a_built_in_ops_samples_try_every_subset_of_its_inputs(add_backend):
+    tried = set()
+
+    def run(**given):
+        tried.add(frozenset(name for name, each in given.items() if getattr(each, "requires_grad", False)))
+        return kc.ops.low_rank_add(**given, backend="reference")
+
+    kernel = kc.Kernel("low_rank_add", run, differentiable=True)
+    assert not failures(add_backend, kernel, isolate=False, combinations=False)["run"]
+    assert len(tried) == 2**4
+
+
 def test_the_ops_own_cases_take_the_sets_of_inputs_in_turns(add_backend):
     def kernel(alone):
         def run(x, weight=None):

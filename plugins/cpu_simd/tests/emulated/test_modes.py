@@ -19,6 +19,7 @@ from kernel_core.testing import assert_conforms, assert_matches
 
 from .. import test_products as products
 from ..test_attention import assert_generated_calls_match
+from ..test_attention_gradients import assert_generated_gradients_match
 from ..test_sources import assert_accurate, compile_for
 from .builds import ARM_COMPILER, ROOT, SOURCES, build, require, run
 from .remote import Driver, Interpreter, is_runnable, load_binary
@@ -145,6 +146,7 @@ def test_conforms(machines, mode, op):
 def test_tiles_of_every_size_meet_every_mask(machines, mode, op):
     (attention,) = [fn for name, *_, fn in machines.variants(mode) if name == op]
     assert_generated_calls_match(attention, 60 if mode == "neon" else 150)
+    assert_generated_gradients_match(finder(machines, mode)("attention_backward"), 15 if mode == "neon" else 40)
 
 
 def finder(machines, mode):
