@@ -28,7 +28,7 @@ OLDEST = (2, 11)
 # All that this module cannot do without, so that a torch that lacks one is refused at import and not in mid-run.
 NEEDED = {
     "torch._C": (
-        "DisableTorchFunction", "DisableTorchFunctionSubclass",
+        "DisableTorchFunction", "DisableTorchFunctionSubclass", "_DisableTorchDispatch",
         "DispatchKey", "_AutoDispatchBelowAutograd", "_DisableAutocast", "_SetExcludeDispatchKeyGuard",
         "_EnableTorchFunction", "_len_torch_function_stack", "_pop_torch_function_stack",
         "_push_on_torch_function_stack",
@@ -377,6 +377,13 @@ def wrapper_tensor(kind: type[_T], like: torch.Tensor, device: torch.device) -> 
     return wrapper
 
 
+def reshape_wrapper(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Give a `wrapper_tensor` the sizes and strides that an op in place has given the values behind it."""
+    if (wrapper.shape, wrapper.stride()) != (like.shape, like.stride()):
+        with torch._C._DisableTorchDispatch():
+            wrapper.as_strided_(like.shape, like.stride())
+
+
 def refuse_sharing(kind: type, message: str) -> None:
     """`plain.data = wrapper` would leave `plain` with a null pointer, and torch tells the subclass nothing of it.
 
@@ -409,6 +416,16 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's own parameters, buffers and children: the live dicts, with their entries of None."""
     return module._parameters, module._buffers, module._modules
+
+
+def has_output_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook of this module sees its output, or the gradient of that."""
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP lends the module its weights, and may free them after the call."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
 def state_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -25,6 +25,7 @@ _HOMES = {
     "_measure.tuning.report": "Tuning TuningResult",
     "_models.linears": "Linear",
     "_models.loading": "Quantizer",
+    "_models.losses": "FusedLoss Head",
     "_models.mixtures": "Experts",
     "_models.mlps": "GatedMLP MLPForm",
     "_models.norms": "Norm NormForm",

@@ -26,6 +26,7 @@ class Record:
     quantize: str | None = None
     registry: Use | None = None
     drop_padding: bool = False
+    fused_loss: bool = False
 
 
 class Mismatch(Exception):
@@ -85,6 +86,10 @@ class Replacement:
     def describe(self) -> str:
         return "its own code, with the kernel registry"
 
+    def obstacle(self) -> str | None:
+        """Why its last call did not do what it is there for."""
+        return None
+
     def carry(self, registry: Use | None) -> None:
         self.registry, self._scoped = registry, None if registry is None else registry(self.run)
 
@@ -128,7 +133,7 @@ class Installed(partial[Any]):
         call = _shared_copy_of(own, type(module).__qualname__, tuple(weight.shape)) if is_leaf else _copy_of(own)
         self = super().__new__(cls, MethodType(call, replacement), module)
         vars(self)["replacement"] = replacement
-        if type(replacement) is Replacement:  # a whole model, whose shallow copies need its signature
+        if replacement.kind in ("model", "loss"):  # a whole model, whose shallow copies need its signature
             vars(self)["__wrapped__"] = MethodType(type(module).forward, module)
         return self
 

@@ -18,6 +18,7 @@ from .._transformers.conventions import declare
 from .._transformers.experts import STACKS
 from . import quantizing
 from .freezing import targets
+from .losses import fusing
 from .replayed import share_recordings
 from .survey import survey
 
@@ -32,23 +33,28 @@ def change(
     registry: Use | None,
     freeze: bool = False,
     drop_padding: bool | None = None,
+    fused_loss: bool | None = None,
 ) -> _M:
     earlier: Record = vars(model).get(RECORD, Record())
     registry = registry or earlier.registry
     drop_padding = earlier.drop_padding if drop_padding is None else drop_padding
+    was_fused = any(vars(module).get(RECORD, Record()).fused_loss for module in model.modules())
+    fused_loss = was_fused if fused_loss is None else fused_loss
     paths = dict(model.named_modules(remove_duplicate=False))
     spared = named_by(skip, paths) or [name for name in earlier.skipped if name in paths]
     named = {each for name in spared for each in paths[name].modules()}
     skipped = {each for each in named if not is_quantized(each)}
 
     seen = survey(model, skipped)
+    fused = fusing(model, seen.found, skipped, asked=not was_fused) if fused_loss else []
     chosen, kept = quantizing.targets(model, BITS[quantize], seen.found, skipped) if quantize else ([], {})
     packed = quantizing.prepared(chosen, quantize) if quantize else []
     to_freeze, thawed = targets(model, seen.found, named) if freeze else ([], {})
     frozen = [(each.layers[0], each.transposed) for each in to_freeze]
     frozen += [(each.places[0][0], each.transposed) for each in chosen if is_frozen(each.weight)]
 
-    replacements = [each for each in seen.found.values() if each.module not in skipped]
+    taken = skipped | {each.module for each in fused}
+    replacements = [each for each in seen.found.values() if each.module not in taken] + fused
     forwards = [each for each in replacements if each.module is model and each.attribute == "forward"]
     if registry and not forwards and not is_patched(model):
         replacements.append(Replacement(model))
@@ -60,7 +66,8 @@ def change(
     left |= {(module, "freezing"): reason for module, reason in thawed.items()}
     left |= {(paths[name], ""): "skipped" for name in spared if paths[name] in skipped}
     reasons = tuple((names[module], subject, reason) for (module, subject), reason in left.items())
-    record = Record(reasons, tuple(spared), quantize if chosen else earlier.quantize, registry, drop_padding)
+    quantized_to = quantize if chosen else earlier.quantize
+    record = Record(reasons, tuple(spared), quantized_to, registry, drop_padding, fused_loss)
 
     with _all_or_none(model), thawing(model, named):
         quantizing.commit(chosen, packed)

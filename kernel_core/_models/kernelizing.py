@@ -22,6 +22,7 @@ def kernelize(
     quantize: Literal["int8", "int4"] | None = None,
     freeze: bool = False,
     drop_padding: bool | None = None,
+    fused_loss: bool | None = None,
     skip: Skip | Iterable[Skip] = (),
     kernel_registry: Kernels = (),
 ) -> _M:
@@ -31,10 +32,11 @@ def kernelize(
     freezes those weights, so that kernels may pack them. `skip` spares modules, with all that is inside them: give
     names ("lm_head", "layers.0", "*.down_proj"), classes or the modules themselves.
     `kernel_registry` ranks ahead of every other kernel while this model runs. `drop_padding=True` lets an encoder's
-    layers skip masked positions, where their outputs become zeros.
+    layers skip masked positions, where their outputs become zeros. With `fused_loss=True`, a call with `labels` takes
+    its loss from `linear_cross_entropy`, and computes the logits only if something else uses them.
 
-    A second call looks the model over again, and keeps the earlier `skip`, `kernel_registry` and `drop_padding` unless
-    it has its own. Frozen layers stay frozen, unless it skips them.
+    A second call looks the model over again, and keeps the earlier `skip`, `kernel_registry`, `drop_padding` and
+    `fused_loss` unless it has its own. Frozen layers stay frozen, unless it skips them.
     """
     checked_model(model, "kernelize")
     inner = getattr(model, "_orig_mod", None)  # torch.compile's wrapper
@@ -44,6 +46,7 @@ def kernelize(
             quantize=quantize,
             freeze=freeze,
             drop_padding=drop_padding,
+            fused_loss=fused_loss,
             skip=skip,
             kernel_registry=kernel_registry,
         )
@@ -52,8 +55,9 @@ def kernelize(
         raise bad_argument("quantize", kind_of(quantize), "'int8', 'int4' or None", of="kernelize")
     if not isinstance(freeze, bool):
         raise bad_argument("freeze", kind_of(freeze), "True or False", of="kernelize")
-    if drop_padding is not None and not isinstance(drop_padding, bool):
-        raise bad_argument("drop_padding", kind_of(drop_padding), "True or False", of="kernelize")
+    for name, flag in (("drop_padding", drop_padding), ("fused_loss", fused_loss)):
+        if flag is not None and not isinstance(flag, bool):
+            raise bad_argument(name, kind_of(flag), "True or False", of="kernelize")
     earlier: Record = vars(model).get(RECORD, Record())
     if quantize and earlier.quantize not in (None, quantize) and any(map(is_quantized, model.modules())):
         raise ArgumentError(
@@ -64,7 +68,7 @@ def kernelize(
         raise ArgumentError(f"kernelize: cannot quantize this model: {problem}")
     layer = layer_of("kernelize", kernels=kernel_registry)
     _register_quantizer(model, quantize is not None)
-    return change(model, quantize, skip, Use(layer) if layer.kernels else None, freeze, drop_padding)
+    return change(model, quantize, skip, Use(layer) if layer.kernels else None, freeze, drop_padding, fused_loss)
 
 
 def restore(model: _M) -> _M:

@@ -79,7 +79,7 @@ def report(model: nn.Module) -> ModelReport:
     for name, module in modules.items():
         kind = type(module).__name__
         for each in replacements_on(module):
-            obstacle = each.obstacle() if isinstance(each, Replayed) and module not in inlined else None
+            obstacle = None if module in inlined else each.obstacle()
             if isinstance(each, Formed) and each.present() is None:
                 obstacle = "its code has changed since kernelize"
             if obstacle:
