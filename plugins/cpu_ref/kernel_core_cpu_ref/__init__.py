@@ -5,7 +5,7 @@ from typing import Any
 
 import kernel_core as kc
 
-from . import _attention, _experts, _loss, _matmul, _rowwise
+from . import _attention, _experts, _loss, _matmul, _quantized, _rowwise
 
 __all__: list[str] = []
 
@@ -20,7 +20,7 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "attention": _attention.attention,
     "linear": _matmul.linear,
     "quantized_matmul": _matmul.quantized_matmul,
-    "quantized_linear": _matmul.quantized_linear,
+    "quantized_linear": _quantized.quantized_linear,
     "linear_cross_entropy": _loss.linear_cross_entropy,
     "experts": _experts.experts,
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._dtypes import result, wide_dtype
 from ._softmax_product import cleared, fused, repeat_heads, sees, written_out, written_out_past_nan
-from ._tracing import known, ordinary, readable
+from ._tracing import blocks, known, ordinary, readable
 
 _BLOCK_ELEMENTS = 2**23  # scores, or mask values, held at once: 32 MB in float32
 
@@ -46,12 +46,12 @@ def attention(
 
     mask = q.new_ones((), dtype=torch.bool) if mask is None else mask
     mask = mask[(None,) * (4 - mask.dim())]
-    blocks = _blocks(queries, keys * (mask.shape[0] * mask.shape[1] if fusable else batch * heads))
+    ranges = blocks(queries, keys * (mask.shape[0] * mask.shape[1] if fusable else batch * heads), _BLOCK_ELEMENTS)
     if not fusable or not known(mask.shape[1] == 1):
         k, v = repeat_heads(k, heads), repeat_heads(v, heads)
 
     # Keys that no query sees, such as a cache's unwritten tail, may hold anything.
-    seen = (_visible(mask, start, stop, keys - queries, keys, causal, window).any(2) for start, stop in blocks)
+    seen = (_visible(mask, start, stop, keys - queries, keys, causal, window).any(2) for start, stop in ranges)
     used = functools.reduce(torch.logical_or, seen).unsqueeze(-1)
     k, v = torch.where(used, k, 0), torch.where(used, v, 0)
     if traced:
@@ -59,7 +59,7 @@ def attention(
         k, v = cleared(k), cleared(v)
 
     outputs = []
-    for start, stop in blocks:
+    for start, stop in ranges:
         visible = _visible(mask, start, stop, keys - queries, keys, causal, window)
         added = q.new_zeros(()) if mask.dtype == torch.bool else _rows(mask, start, stop).to(dtype)
         # A row that sees no key is scored unmasked and then zeroed, which keeps its gradients finite.
@@ -104,14 +104,6 @@ def _visible(mask: Tensor, start: int, stop: int, past: int, keys: int, causal: 
 
 def _rows(mask: Tensor, start: int, stop: int) -> Tensor:
     return mask if known(mask.shape[2] == 1) else mask[:, :, start:stop]
-
-
-def _blocks(queries: int, row_elements: int) -> list[tuple[int, int]]:
-    """Ranges of queries. A trace with symbolic sizes cannot loop over them, and gets one range."""
-    if not known(queries * row_elements > _BLOCK_ELEMENTS):
-        return [(0, queries)]
-    step = max(1, _BLOCK_ELEMENTS // row_elements)
-    return [(start, min(start + step, queries)) for start in range(0, queries, step)]
 
 
 def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:

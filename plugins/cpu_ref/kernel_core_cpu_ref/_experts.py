@@ -9,11 +9,11 @@ import kernel_core as kc
 
 from ._dtypes import fused_dtype, result, wide_dtype
 from ._matmul import linear
+from ._quantized import TILE, outputs_of, quantized_linear
 from ._rowwise import gated_activation
 from ._tracing import has_values, known
 
 Stack = Tensor | kc.QuantizedWeight
-_TILE = 16  # outputs whose codes are interleaved
 
 
 def experts(
@@ -42,27 +42,25 @@ def _by_expert(x: Tensor, gate_up: Stack, down: Stack, indices: Tensor, count: i
     chosen, sizes = (each.tolist() for each in indices.flatten()[order].unique_consecutive(return_counts=True))
     if chosen[0] < 0 or chosen[-1] >= count:
         raise IndexError(f"experts: indices run from {chosen[0]} to {chosen[-1]}, and there are {count} experts")
-    first, second = _picker(gate_up, 2 * down.shape[-1], x.dtype), _picker(down, x.shape[1], x.dtype)
+    first, second = _projector(gate_up, 2 * down.shape[-1]), _projector(down, x.shape[1])
     parts = [
-        linear(_gated(linear(rows, first(expert)), activation), second(expert))
+        second(_gated(first(rows, expert), activation), expert)
         for expert, rows in zip(chosen, x[order // indices.shape[1]].split(sizes), strict=True)
     ]
     return torch.cat(parts)[order.argsort()].view(*indices.shape, x.shape[1])
 
 
-def _picker(stack: Stack, outputs: int, dtype: torch.dtype) -> Callable[[int], Tensor]:
-    """Gives one expert's matrix."""
+def _projector(stack: Stack, outputs: int) -> Callable[[Tensor, int], Tensor]:
+    """Multiplies rows by one expert's matrix."""
     if isinstance(stack, Tensor):
-        return stack.unbind().__getitem__  # indexing would make a gradient of the whole stack for each
+        matrices = stack.unbind()  # indexing would make a gradient of the whole stack for each
+        return lambda rows, expert: linear(rows, matrices[expert])
 
-    def dequantized(expert: int) -> Tensor:
-        tile, skipped = divmod(expert * outputs, _TILE)
-        tiles = slice(tile, tile + (skipped + outputs + _TILE - 1) // _TILE)
-        shape = (skipped + outputs, stack.shape[1])
-        part = kc.QuantizedWeight(stack.codes[tiles], stack.scales[tiles], shape, stack.bits, stack.group_size)
-        return part.dequantize(dtype)[skipped:]
+    def from_codes(rows: Tensor, expert: int) -> Tensor:
+        tile, skipped = divmod(expert * outputs, TILE)
+        return quantized_linear(rows, outputs_of(stack, tile, skipped + outputs))[:, skipped:]
 
-    return dequantized
+    return from_codes
 
 
 def _without_looking(x: Tensor, gate_up: Stack, down: Stack, indices: Tensor, count: int, activation: str) -> Tensor:

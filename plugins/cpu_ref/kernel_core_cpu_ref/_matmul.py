@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import kernel_core as kc
-
 from ._dtypes import cast, fused_dtype, result, wide_dtype
 
 
@@ -29,13 +27,6 @@ def quantized_matmul(
     dtype = torch.float64 if exact else wide_dtype(a, a_scale, a_zero, b_scale, b_zero)
     product = _dequantize(a, a_scale, a_zero, dtype) @ _dequantize(b, b_scale, b_zero, dtype)
     return product.float().contiguous()
-
-
-def quantized_linear(
-    x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None = None, *, quantize_input: bool = False
-) -> Tensor:
-    """`quantize_input` permits a kernel to round `x`; the definition never does."""
-    return linear(x, weight.dequantize(wide_dtype(x, bias)), bias)
 
 
 def _dequantize(matrix: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: torch.dtype) -> Tensor:

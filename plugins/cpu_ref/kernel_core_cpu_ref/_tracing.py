@@ -18,6 +18,14 @@ def known(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def blocks(rows: int, row_elements: int, most_elements: int) -> list[tuple[int, int]]:
+    """Ranges of rows. A trace with symbolic sizes cannot loop over them, and gets one range."""
+    if not known(rows * row_elements > most_elements):
+        return [(0, rows)]
+    step = max(1, most_elements // row_elements)
+    return [(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
 def ordinary(*tensors: Tensor) -> bool:
     """Whether torch's fused attention can serve these: it has no forward-mode, batching or CPU sharding rule."""
     if torch._C._are_functorch_transforms_active():
