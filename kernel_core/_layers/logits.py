@@ -79,7 +79,7 @@ class HeadCall:
         self.x, self.bias = x.clone(memory_format=torch.contiguous_format), None if bias is None else bias.clone()
         constant = is_frozen(weight)
         if isinstance(weight, Tensor) and not constant:
-            weight = weight.clone() if lent else weight.view_as(weight)
+            weight = weight.clone() if lent else weight.view_as(weight) if self._records else weight.detach()
         self.weight = weight
         held = [weight.codes, weight.scales] if isinstance(weight, QuantizedWeight) else [values_of(weight)]
         self._watched = [] if constant else [each.detach() for each in held]
@@ -113,14 +113,15 @@ class HeadCall:
         lower = torch.autocast(self.x.device.type, self._lower, self._lower is not None, cache_enabled=False)
         token = scope.current.set(self._scope)
         try:
-            with plain_modes(gradients=self._records), lower:
+            with lower:
                 yield
         finally:
             scope.current.reset(token)
 
     def logits(self) -> Tensor:
         self._require_weight(by_value=True)
-        with without_saved_tensor_hooks(), self._as_called():  # they may be asked for inside another's checkpoint
+        # They may be asked for inside another's checkpoint.
+        with without_saved_tensor_hooks(), plain_modes(gradients=self._records), self._as_called():
             if isinstance(self.weight, QuantizedWeight):
                 return project(self.x, self.weight, self.bias, self._weight_dtype)
             return ops.linear(self.x, self.weight, self.bias)

@@ -146,6 +146,7 @@ def test_the_caller_gets_logits_once_with_their_gradients(traced):
     assert_same_step(model, twin, step)
     (_, logits), calls = traced(model, IDS, LABELS)
     assert calls == {"linear_cross_entropy": 1}
+    model(IDS, LABELS)[1].backward(torch.ones(2, 6, 50))
     assert traced(lambda: (logits + logits).sum().backward())[1] == {"linear": 1}
 
 
