@@ -64,7 +64,8 @@ struct Head {
     parallel_for(logits.count, kExpWork * logits.count * logits.width, [&](int64_t begin, int64_t end, Arena&) {
       for (int64_t r = begin; r < end; ++r) {
         float* row = reinterpret_cast<float*>(logits.at[r]);
-        for (int64_t i = 0; cap && i < logits.width; i += kLanes) store(row + i, cap * tanh(load(row + i) * (1 / cap)));
+        for (int64_t i = 0; cap && i < logits.width; i += kLanes)
+          store(row + i, cap * tanh(load(row + i) * (1 / cap)));
         body(these.begin + r, row);
       }
     });
@@ -135,7 +136,7 @@ inline void head_loss(Call& call, bool summarizes, bool for_x) {
       });
       if (for_x)
         KC_FLOAT_TARGET::times_weight(powers, some_outputs(head.weight, classes),
-                                      {mixes.part(0, these.size()), nullptr, classes.begin > 0});
+                                      {mixes.part(0, these.size()), nullptr, classes.begin ? &mixes : nullptr});
     }
     parallel_for(these.size(), 8.0 * for_x * these.size() * inputs, [&](int64_t begin, int64_t end, Arena& scratch) {
       float* own = take<float>(scratch, for_x ? round_up(inputs, kPanel) : 0);
@@ -160,7 +161,8 @@ inline void head_loss(Call& call, bool summarizes, bool for_x) {
   // Added here, in order, so that the result does not depend on the number of threads.
   double sum = 0;
   for (int64_t i = 0; i < head.rows.count; ++i) sum += losses[i];
-  if (reduction != kNone) write_as<float>(loss.data, reduction == kMean ? sum / static_cast<double>(head.rows.count) : sum);
+  if (reduction != kNone)
+    write_as<float>(loss.data, reduction == kMean ? sum / static_cast<double>(head.rows.count) : sum);
 }
 
 }  // namespace matmul

@@ -36,11 +36,13 @@ void linear_cross_entropy_backward(Call& call) {
       });
       if (for_weight) {
         const RowList sums = staged ? stage.part(0, classes.size()) : of_weight.part(classes.begin, classes.size());
-        KC_FLOAT_TARGET::transposed_times(slopes, head.rows.part(first, these.size()), {sums, nullptr, first > 0});
+        KC_FLOAT_TARGET::transposed_times(slopes, head.rows.part(first, these.size()),
+                                          {sums, nullptr, first ? &sums : nullptr});
       }
       if (for_bias) {
-        char* sums = of_bias + classes.begin * sizeof(float);
-        sum_rows(slopes, {{&sums, 1, classes.size(), kF32, sizeof(float)}, nullptr, first > 0});
+        char* row = of_bias + classes.begin * sizeof(float);
+        const RowList sums = {&row, 1, classes.size(), kF32, sizeof(float)};
+        sum_rows(slopes, {sums, nullptr, first ? &sums : nullptr});
       }
     }
     parallel_for(staged ? classes.size() : 0, 1.0 * classes.size() * sides[1], [&](int64_t begin, int64_t end, Arena&) {

@@ -34,11 +34,7 @@ struct Projection {
     require_weight_shape(call, weight, weight.outputs, width(x));
   }
 
-  const int64_t* shape_for(const View& x, Arena& scratch) const {
-    int64_t* shape = take<int64_t>(scratch, x.rank);
-    for (int d = 0; d < x.rank; ++d) shape[d] = d + 1 < x.rank ? x.shape[d] : weight.outputs;
-    return shape;
-  }
+  const int64_t* shape_for(const View& x, Arena& scratch) const { return shape_with_width(scratch, x, weight.outputs); }
 
   void make_output(Call& call, const View& x) { out = call.output(x.dtype, x.rank, shape_for(x, call.scratch)); }
 

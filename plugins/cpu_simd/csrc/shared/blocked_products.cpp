@@ -121,7 +121,8 @@ void dequantize_inputs(const Weight& weight, Range outputs, Range inputs, Panels
 // The columns are a quantized weight's inputs.
 void unpack_by_inputs(const void* matrix, Range terms, Range columns, Panels panels) {
   const Weight& weight = *static_cast<const Weight*>(matrix);
-  if (columns.size() % kPanel) __builtin_memset(panels[columns.size() / kPanel], 0, terms.size() * kPanel * sizeof(float));
+  if (columns.size() % kPanel)
+    __builtin_memset(panels[columns.size() / kPanel], 0, terms.size() * kPanel * sizeof(float));
   for (int64_t n = terms.begin; n < terms.end; n += kTile, panels.data += kTile * kPanel)
     (weight.bits == 8 ? dequantize_inputs<8> : dequantize_inputs<4>)(weight, {n, smaller(n + kTile, terms.end)},
                                                                      columns, panels);
@@ -136,15 +137,16 @@ struct Group {
 };
 
 __attribute__((noinline)) void multiply_tile(const Group& group, int row, int64_t depth, Panels panels, int64_t count,
-                                             bool started) {
+                                             float scale, bool started) {
   const float* terms[kFloatRows];
   KC_UNROLL for (int r = 0; r < kFloatRows; ++r) terms[r] = group.terms[row + r];
-  const int64_t step = group.step;
+  const int64_t step = group.step, share = round_up(ceil_div(depth, count), 16);
   for (int64_t p = 0; p < count; ++p) {
     if (depth > 64) {
       KC_UNROLL for (int r = 0; r < kFloatRows; ++r) {
         prefetch(group.sums[row + r], p * kPanel);
-        if (32 * p < depth) prefetch_run(reinterpret_cast<const char*>(group.terms[row + kFloatRows + r] + 32 * p), 128);
+        for (int64_t k = p * share; step == 1 && count > 1 && k < smaller(depth, (p + 1) * share); k += 16)
+          prefetch(group.terms[row + kFloatRows + r], k);
       }
     }
     F32 totals[kFloatRows][kVectors] = {};
@@ -155,6 +157,7 @@ __attribute__((noinline)) void multiply_tile(const Group& group, int row, int64_
         totals[r][v] = mul_add(splat(read_as<float>(terms[r] + k)), load(panel + v * kLanes), totals[r][v]);
       });
     }
+    if (scale != 1) for_each_register<kFloatRows>([&](int r, int v) KC_INLINE { totals[r][v] *= scale; });
     if (started) {
       for_each_register<kFloatRows>([&](int r, int v) KC_INLINE {
         totals[r][v] += load(group.starts[row + r] + p * kPanel + v * kLanes);
@@ -245,36 +248,42 @@ struct Product {
           group.sums[r] = r >= these.size() ? spare
                           : in_place        ? reinterpret_cast<float*>(out.rows.at[first + r]) + columns.begin
                                             : sums[one_chain ? r : first + r - rows.begin];
-          group.starts[r] = k || out.add ? group.sums[r] : bias;
-          if (out.add && !k && !in_place && r < these.size()) {
+          group.starts[r] = k || out.start ? group.sums[r] : bias;
+          if (k || !out.start || r >= these.size()) continue;
+          if (in_place && out.start->dtype == kF32) {
+            group.starts[r] = reinterpret_cast<const float*>(out.start->at[first + r]) + columns.begin;
+          } else {
             __builtin_memset(group.sums[r] + padded - kPanel, 0, kPanel * sizeof(float));
-            read_run(out.rows, first + r, columns, group.sums[r]);
+            read_run(*out.start, first + r, columns, group.sums[r]);
           }
         }
         for (int r = 0; r < these.size(); r += kFloatRows)
-          multiply_tile(group, r, terms.size(), panels, count, k || out.add || out.bias);
+          multiply_tile(group, r, terms.size(), panels, count, out.scale, k || out.start || out.bias);
         for (int r = 0; !in_place && terms.end == depth && r < these.size(); ++r)
           write_floats(group.sums[r], out.rows, first + r, columns);
       }
     }
   }
 
-  // Threads take tasks in turn. Each further cut of the rows unpacks the right-hand side again, which costs more than
-  // reading the left-hand side again does.
+  // Threads take ever narrower tasks in turn, so that they end together. Each cut of the rows unpacks the right-hand
+  // side again, which costs more than reading the left-hand side again does, unless there are only a few terms.
   void run() const {
     const int64_t rows = out.rows.count, columns = out.rows.width;
     if (!rows || !columns) return;
     const double work = (rows / 4.0 + 1) * columns * depth + 1.0 * rows * columns;
     const int64_t tiles = ceil_div(rows, kFloatRows), panels = ceil_div(columns, kPanel), threads = threads_for(work);
-    int64_t down = ceil_div(rows, kTallest), across = ceil_div(panels, smaller(kWidest, kBlock / chain()) / kPanel);
-    while (down * across % threads && down * across < 8 * threads && (down < tiles || across < panels))
-      ++(across == panels || (down < tiles && rows / down > 3 * columns / across) ? down : across);
+    const int64_t most = smaller(kWidest, kBlock / chain()) / kPanel;
+    const int64_t least = threads == 1 || depth <= 64 ? most : find == find_rows && rows > kGroup ? 3 : 6;
+    const int64_t wanted = threads == 1 ? 1 : ceil_div(2 * threads, ceil_div(panels, least));
+    const int64_t down = max_of(ceil_div(rows, kTallest), smaller(wanted, ceil_div(rows, kGroup))), all = down * panels;
     int64_t taken = 0;
-    parallel_for(smaller(threads, down * across), work, [&](int64_t, int64_t, Arena&) {
-      for (int64_t task; (task = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < down * across;) {
-        const int64_t i = task / across, j = task % across;
-        multiply({tiles * i / down * kFloatRows, smaller(tiles * (i + 1) / down * kFloatRows, rows)},
-                 {panels * j / across * kPanel, smaller(panels * (j + 1) / across * kPanel, columns)});
+    parallel_for(threads, work, [&](int64_t, int64_t, Arena&) {
+      for (int64_t at; (at = __atomic_load_n(&taken, __ATOMIC_RELAXED)) < all;) {
+        const int64_t i = at / panels, first = at % panels, left = panels - first;
+        const int64_t count = ceil_div(left, ceil_div(left, smaller(most, max_of(least, (all - at) / (2 * threads)))));
+        if (__atomic_compare_exchange_n(&taken, &at, at + count, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+          multiply({tiles * i / down * kFloatRows, smaller(tiles * (i + 1) / down * kFloatRows, rows)},
+                   {first * kPanel, smaller((first + count) * kPanel, columns)});
       }
     });
   }

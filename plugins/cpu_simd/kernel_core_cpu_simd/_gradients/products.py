@@ -34,8 +34,16 @@ def _named(found: Any, needs: Collection[str]) -> dict[str, Tensor]:
     return dict(zip(names, found if len(names) > 1 else [found], strict=True))
 
 
-def _bias_gradient(grad: Tensor) -> Tensor:
-    return torch.atleast_2d(grad).flatten(0, -2).sum(0, dtype=torch.float32)
+def _of_layer(
+    natives: Natives, grad: Tensor, x: Tensor | None, weight: Tensor, needs: Collection[str], scale: float = 1.0
+) -> dict[str, Tensor]:
+    """The gradients of `x @ weight.T * scale + bias`."""
+    if not needs:
+        return {}
+    x = x if "weight" in needs else None
+    transposed = x is not None and _is_transposed(weight)
+    found = _named(natives["linear_backward"](grad, weight, x, "x" in needs, "bias" in needs, transposed, scale), needs)
+    return found | {"weight": found["weight"].T} if transposed else found
 
 
 def _linear(natives: Natives) -> kc.Gradient:
@@ -44,20 +52,35 @@ def _linear(natives: Natives) -> kc.Gradient:
         return natives["linear" if few else "linear_forward"](x, weight, bias), _saved(x, weight)
 
     def backward(grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str]) -> dict[str, Tensor]:
-        (grad,), (x, weight), found = grads, saved, {}
+        (grad,), (x, weight) = grads, saved
         if weight is None:
-            return {"bias": _bias_gradient(grad)}
+            return {"bias": torch.atleast_2d(grad).flatten(0, -2).sum(0, dtype=torch.float32)}
         if "x" in needs and grad.numel() <= _FEW_ROWS_BACKWARD * grad.shape[-1]:
-            found["x"], needs = natives["linear"](grad, weight.T), {*needs} - {"x"}
-        if needs:
-            x = x if "weight" in needs else None
-            transposed = x is not None and _is_transposed(weight)
-            found |= _named(
-                natives["linear_backward"](grad, weight, x, "x" in needs, "bias" in needs, transposed), needs
-            )
-            if transposed:
-                found["weight"] = found["weight"].T
-        return found
+            return {"x": natives["linear"](grad, weight.T), **_of_layer(natives, grad, x, weight, {*needs} - {"x"})}
+        return _of_layer(natives, grad, x, weight, needs)
+
+    return kc.Gradient(forward, backward)
+
+
+def _low_rank_add(natives: Natives) -> kc.Gradient:
+    """Unlike its parts, it writes one wide tensor in each pass."""
+
+    def forward(
+        x: Tensor, down_weight: Tensor, up_weight: Tensor, residual: Tensor, scale: float = 1.0
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        inner = natives["linear_forward"](x, down_weight)
+        result = natives["linear_forward"](inner, up_weight, None, residual, scale)
+        return result, (*_saved(x, down_weight), inner if up_weight.requires_grad else None, up_weight)
+
+    def backward(
+        grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str], scale: float
+    ) -> dict[str, Tensor | None]:
+        x, down_weight, inner, up_weight = saved
+        of_down = [name for name, needed in (("x", "x" in needs), ("weight", "down_weight" in needs)) if needed]
+        of_up = [name for name, needed in (("x", of_down), ("weight", "up_weight" in needs)) if needed]
+        up = _of_layer(natives, grads[0], inner, up_weight, of_up, scale)
+        down = _of_layer(natives, up["x"], x, down_weight, of_down) if of_down else {}
+        return dict(x=down.get("x"), down_weight=down.get("weight"), up_weight=up.get("weight"), residual=grads[0])
 
     return kc.Gradient(forward, backward)
 
@@ -165,5 +188,6 @@ LINEAR_BY_TORCH = kc.Gradient(_forward_by_torch, _backward_by_torch)
 GRADIENTS: dict[str, Passes] = {
     "linear": _linear,
     "linear_cross_entropy": _linear_cross_entropy,
+    "low_rank_add": _low_rank_add,
     "quantized_linear": _quantized_linear,
 }

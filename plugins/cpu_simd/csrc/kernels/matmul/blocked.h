@@ -18,11 +18,12 @@ struct RowList {
   KC_INLINE RowList part(int64_t first, int64_t rows) const { return {at + first, rows, width, dtype, itemsize}; }
 };
 
-// Where a product goes, and what is added to it: `bias` if there is one, or with `add` what float32 rows hold already.
+// `rows` get the product times `scale`, plus either `bias` or `start`. That may be `rows` themselves.
 struct Destination {
   RowList rows;
   const float* bias = nullptr;
-  bool add = false;
+  const RowList* start = nullptr;
+  float scale = 1;
 };
 
 namespace KC_FLOAT_TARGET {
@@ -76,16 +77,14 @@ RowList chosen_rows(Arena& arena, const RowList& rows, const Wanted& wanted) {
   return chosen;
 }
 
-// A new tensor with the leading dimensions of `like`.
 inline RowList output_rows(Call& call, const View& like, int64_t columns) {
-  int64_t* shape = take<int64_t>(call.scratch, like.rank);
-  for (int d = 0; d < like.rank; ++d) shape[d] = d + 1 < like.rank ? like.shape[d] : columns;
-  return list_rows(call.scratch, call.output(like.dtype, like.rank, shape));
+  return list_rows(call.scratch, call.output(like.dtype, like.rank, shape_with_width(call.scratch, like, columns)));
 }
 
 // `outputs` begin at a multiple of kTile.
 inline Weight some_outputs(Weight weight, Range outputs) {
-  weight.data += outputs.begin * (weight.bits ? weight.groups * weight.group_size * weight.bits / 8 : weight.output_stride);
+  const int64_t bytes = weight.bits ? weight.groups * weight.group_size * weight.bits / 8 : weight.output_stride;
+  weight.data += outputs.begin * bytes;
   if (weight.bits) weight.scales += outputs.begin * weight.groups;
   weight.outputs = outputs.size();
   return weight;

@@ -13,9 +13,7 @@ inline void linear_layer(Call& call, const View& x, const Weight& weight, bool m
   call.require_rank(x, 1);
   require_weight_shape(call, weight, weight.outputs, width(x));
   if (bias.name) call.require_shape(bias, 1, &weight.outputs);
-  int64_t* shape = take<int64_t>(call.scratch, x.rank);
-  for (int d = 0; d < x.rank; ++d) shape[d] = d + 1 < x.rank ? x.shape[d] : weight.outputs;
-  const View out = call.output(x.dtype, x.rank, shape);
+  const View out = call.output(x.dtype, x.rank, shape_with_width(call.scratch, x, weight.outputs));
   if (!out.numel) return;
 
   const float* offsets = bias.name ? float_vector(bias, 0, call.scratch) : nullptr;

@@ -26,10 +26,11 @@ inline bool vanishes(const RowList& rows, int64_t row, float factor) {
   return zero;
 }
 
-// The methods make the call's outputs.
+// For x @ weight.T * scale + bias. The methods make the call's outputs.
 class LayerGradients {
  public:
-  LayerGradients(Call& call, const Weight& weight) : call_(call), weight_(weight), view_(call.tensor("grad", kFloats)) {
+  LayerGradients(Call& call, const Weight& weight, float scale = 1)
+      : call_(call), weight_(weight), scale_(scale), view_(call.tensor("grad", kFloats)) {
     call.require_rank(view_, 1);
     require_weight_shape(call, weight, width(view_), weight.inputs);
     grad_ = list_rows(call.scratch, view_);
@@ -47,17 +48,16 @@ class LayerGradients {
     while (first < out.count && !zero_[first]) ++first;
     const auto counts = [&](int64_t row) { return !zero_[row] || row == first; };
     KC_FLOAT_TARGET::times_weight(chosen_rows(call_.scratch, grad_, counts), weight_,
-                                  {chosen_rows(call_.scratch, out, counts)});
+                                  {chosen_rows(call_.scratch, out, counts), nullptr, nullptr, scale_});
     const RowList rest = chosen_rows(call_.scratch, out, [&](int64_t row) { return !counts(row); });
     parallel_for(rest.count, 1.0 * rest.count * rest.width, [&](int64_t begin, int64_t end, Arena&) {
-      for (int64_t row = begin; row < end; ++row) __builtin_memcpy(rest.at[row], out.at[first], out.width * out.itemsize);
+      for (int64_t row = begin; row < end; ++row)
+        __builtin_memcpy(rest.at[row], out.at[first], out.width * out.itemsize);
     });
   }
 
   void of_weight(const View& x, bool transposed) {
-    int64_t* shape = take<int64_t>(call_.scratch, view_.rank);
-    for (int d = 0; d < view_.rank; ++d) shape[d] = d + 1 < view_.rank ? view_.shape[d] : weight_.inputs;
-    call_.require_shape(x, view_.rank, shape);
+    call_.require_shape(x, view_.rank, shape_with_width(call_.scratch, view_, weight_.inputs));
     const int64_t sides[] = {weight_.outputs, weight_.inputs, weight_.outputs};
     const RowList out = list_rows(call_.scratch, call_.output(weight_.dtype, 2, sides + transposed));
     const RowList inputs = list_rows(call_.scratch, x);
@@ -67,7 +67,7 @@ class LayerGradients {
     });
     const auto counts = [&](int64_t row) { return !idle[row]; };
     const RowList a = chosen_rows(call_.scratch, grad_, counts), b = chosen_rows(call_.scratch, inputs, counts);
-    KC_FLOAT_TARGET::transposed_times(transposed ? b : a, transposed ? a : b, {out});
+    KC_FLOAT_TARGET::transposed_times(transposed ? b : a, transposed ? a : b, {out, nullptr, nullptr, scale_});
   }
 
   void of_bias() {
@@ -78,6 +78,7 @@ class LayerGradients {
  private:
   Call& call_;
   const Weight& weight_;
+  float scale_;
   View view_;
   RowList grad_;
   bool* zero_;

@@ -76,6 +76,13 @@ inline Weight read_weight(Call& call, const char* name) {
   return call.is_quantized(name) ? read_quantized_weight(call, name) : read_dense_weight(call, name);
 }
 
+// The shape of a layer's result, or of its input.
+inline const int64_t* shape_with_width(Arena& arena, const View& like, int64_t columns) {
+  int64_t* shape = take<int64_t>(arena, like.rank);
+  for (int d = 0; d < like.rank; ++d) shape[d] = d + 1 < like.rank ? like.shape[d] : columns;
+  return shape;
+}
+
 inline void require_weight_shape(Call& call, const Weight& weight, int64_t outputs, int64_t inputs) {
   if (weight.outputs != outputs || weight.inputs != inputs)
     call.fail("%s must have shape [%lld, %lld], got [%lld, %lld]", weight.name, (long long)outputs, (long long)inputs,
