@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import textwrap
 import warnings
 
 import pytest
@@ -21,7 +22,22 @@ def good_calls():
     }
 
 
+def backward_calls(x, row, table):
+    targets, flags = torch.full((len(x),), x.shape[1] - 1), (True, True)
+    return {
+        "rms_norm_backward": (x, x, row, 1e-6, 0.0, *flags),
+        "add_rms_norm_backward": (x, x, x, x, row, 1e-6, 0.0, *flags),
+        "layer_norm_backward": (x, x, row, row, 1e-5, True, *flags),
+        "gated_activation_backward": (x, x, x, "gelu", *flags),
+        "rope_backward_tables": (x, x, table, table, False, *flags),
+        "softmax_backward": (x, x),
+        "softmax_backward_columns": (x[None], x[None]),
+        "cross_entropy_backward": (x[:, 0], x, targets, -100, "none"),
+    }
+
+
 OPS = sorted(good_calls())
+BACKWARD = backward_calls(torch.ones(3, 8), torch.ones(8), torch.ones(3, 4))
 
 
 class Subclass(torch.Tensor):
@@ -58,6 +74,21 @@ def test_every_bad_argument_is_refused(op, native):
         for bad in bad_values(value):
             with pytest.raises((TypeError, ValueError), match=f"^{op}: "):
                 fn(**{**good, name: bad})
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_so_is_every_one_of_a_backward_kernel(name, native):
+    fn, good = native(name), BACKWARD[name]
+    fn(*good)
+    for index, value in enumerate(good):
+        for bad in bad_values(value):
+            with pytest.raises((TypeError, ValueError), match=f"^{name}: "):
+                fn(*good[:index], bad, *good[index + 1 :])
+
+
+def test_the_gradient_of_an_absent_weight_is_refused(native):
+    with pytest.raises(ValueError, match="needs_weight is set, but there is no such tensor"):
+        native("rms_norm_backward")(torch.ones(8), torch.ones(8), None, 1e-6, 0.0, True, True)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -163,31 +194,30 @@ def test_nothing_is_read_past_the_end_of_a_misaligned_or_aligned_tensor(run_pyth
             start = size - count * dtype.itemsize - misalignment
             return torch.frombuffer(memory, dtype=dtype, count=count, offset=start).view(shape)
 
+        runnable = [(op, fn) for op, _, features, fn in variants
+                    if all(map(torch.cpu.get_capabilities().get, features.split()))]
         calls = 0
-        for op, _, features, fn in variants:
-            if not all(torch.cpu.get_capabilities().get(name) for name in features.split()):
-                continue
-            for n in range(2, 70):
-                for dtype in (torch.float32, torch.bfloat16, torch.float16):
-                    for misalignment in (0, 1):
-                        for x in (at_guard(dtype, 17, n), at_guard(dtype, n, 17).T):
-                            row, table = at_guard(dtype, n), at_guard(dtype, n // 2)
-                            a = at_guard(torch.int8, 17, n) if x.is_contiguous() else at_guard(torch.int8, n, 17).T
-                            args = dict(rms_norm=(x, row), add_rms_norm=(x, x, row), gated_activation=(x, x),
-                                        layer_norm=(x, row, row), softmax=(x,),
-                                        cross_entropy=(x, torch.full((17,), n - 1)),
-                                        rope=(x, table, table), quantized_matmul=(a, a.T)).get(op)
-                            if args is None:
+        for n in range(2, 70):
+            for dtype in (torch.float32, torch.bfloat16, torch.float16):
+                for misalignment in (0, 1):
+                    for x in (at_guard(dtype, 17, n), at_guard(dtype, n, 17).T):
+                        row, table = at_guard(dtype, n), at_guard(dtype, n // 2)
+                        a = at_guard(torch.int8, 17, n) if x.is_contiguous() else at_guard(torch.int8, n, 17).T
+                        args = dict(rms_norm=(x, row), add_rms_norm=(x, x, row), gated_activation=(x, x),
+                                    layer_norm=(x, row, row), softmax=(x,), cross_entropy=(x, torch.full((17,), n - 1)),
+                                    rope=(x, table, table), quantized_matmul=(a, a.T), **backward_calls(x, row, table))
+                        for op, fn in runnable:
+                            if op not in args:
                                 continue
-                            fn(*args)
+                            fn(*args[op])
                             if op == "rope":
-                                fn(*args, interleaved=True)
+                                fn(*args[op], interleaved=True)
                             if op == "softmax":
                                 fn(x, 0)
                             calls += 1
         print(calls)
     """
-    assert int(run_python(script)) >= 4 * 68 * 12
+    assert int(run_python(inspect.getsource(backward_calls) + textwrap.dedent(script))) >= 12 * 68 * 12
 
 
 def test_a_narrow_dtype_is_not_taken_for_the_byte_that_holds_it(native):

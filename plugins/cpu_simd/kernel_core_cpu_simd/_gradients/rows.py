@@ -1,6 +1,7 @@
 """Gradients of the ops that treat each row by itself. They save only inputs, and compute the rest again."""
 
 from collections.abc import Sequence, Set
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from .natives import Natives, Passes
 _Forward = tuple[Any, tuple[Tensor | None, ...]]
 _Grads = Sequence[Tensor]
 _Found = dict[str, Tensor]
+_NARROWEST_COLUMNS = 16  # fewer fill no vector, and are faster copied into rows
 
 
 def _by_name(kernel: Any, arguments: Sequence[object], names: Sequence[str], needs: Set[str]) -> _Found:
@@ -87,9 +89,14 @@ def _softmax(natives: Natives) -> kc.Gradient:
         return natives["softmax"](x, dim), (x,)
 
     def backward(grads: _Grads, saved: Any, needs: Set[str], dim: int) -> _Found:
+        (grad,), (x,) = grads, saved
         if dim == -1:
-            return {"x": natives["softmax_backward"](*grads, *saved)}
-        return {"x": natives["softmax_backward"](grads[0].movedim(dim, -1), saved[0].movedim(dim, -1)).movedim(-1, dim)}
+            return {"x": natives["softmax_backward"](grad, x)}
+        if (inner := prod(x.shape[dim + 1 :])) < _NARROWEST_COLUMNS:
+            return {"x": natives["softmax_backward"](grad.movedim(dim, -1), x.movedim(dim, -1)).movedim(-1, dim)}
+        shape = prod(x.shape[:dim]), x.shape[dim], inner
+        found = natives["softmax_backward_columns"](grad.reshape(shape), natives["softmax"](x, dim).view(shape))
+        return {"x": found.view(x.shape)}
 
     return kc.Gradient(forward, backward)
 
