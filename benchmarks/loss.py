@@ -65,7 +65,8 @@ def measure(size: Size, heads: Sequence[str], rounds: int) -> list[dict[str, Any
     near = partial(_near, steps[PLAIN]())
     # Only int8 rounds the weight again.
     seconds = race(
-        {name: Contestant(step, partial(near, 2e-2 if name == "int8" else 1e-4)) for name, step in steps.items()}, rounds
+        {name: Contestant(step, partial(near, 2e-2 if name == "int8" else 1e-4)) for name, step in steps.items()},
+        rounds,
     )
     peaks = {name: in_new_process(peak, size, name) for name in steps}
     return [

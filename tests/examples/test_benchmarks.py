@@ -163,3 +163,10 @@ def test_the_hosts_time_is_measured_beside_another_checkout(root):
     found = run(root, "benchmarks.gpu_host", "--peer", root, "--layers", "1", "--rounds", "1")["microseconds"]
     assert found["rms_norm"].keys() == {"ours", "peer"}
     assert {f"{family}, int4" for family in ("llama", "gemma", "gpt2")} <= found.keys()
+
+
+def test_the_fused_loss_peaks_far_below_torchs(root):
+    size = ["--tokens", "256", "--classes", "20000", "--width", "32"]
+    plain, fused = run(root, "benchmarks.loss", *size, "--rounds", "1")["results"]
+    assert plain["megabytes"] > 2 * 256 * 20000 * 4 / 1e6
+    assert fused["of_torch"] < 0.1

@@ -8,8 +8,8 @@ namespace {
 
 using namespace matmul;
 
-constexpr int64_t kDepth = 256;           // terms that are summed in one chain
-constexpr int64_t kBlock = 192 * kDepth;  // floats of the right-hand side that are unpacked at once
+constexpr int64_t kDepth = 384;                    // terms that are summed in one chain
+constexpr int64_t kBlock = 128 * kDepth;           // floats of the right-hand side that are unpacked at once
 constexpr int64_t kWidest = 768, kTallest = 1024;  // of a task
 constexpr int kGroup = 8 * kFloatRows;             // rows of the left-hand side that are made ready at once
 constexpr int64_t kPitch = kDepth + 16;
@@ -95,7 +95,7 @@ void dequantize_inputs(const Weight& weight, Range outputs, Range inputs, Panels
   const Words units = (Words{} + 1) << shifts, masks = units * ((1 << Bits) - 1), offsets = units << (Bits - 1);
   const Words second = Bits == 8 ? masks & Words{0, 0, 0, 0, ~0u, ~0u, ~0u, ~0u} : Words{};
   const Values inverses = 1.f / __builtin_convertvector((Levels)units, Values);
-  const int64_t lane = outputs.begin % kTile;
+  const int64_t lane = outputs.begin % kTile, count = outputs.size();
   const Codes tile(weight, outputs.begin - lane);
   alignas(64) float scales[kTile];
   for (int64_t k = inputs.begin, group_end = 0; k < inputs.end; k += 8) {
@@ -109,7 +109,7 @@ void dequantize_inputs(const Weight& weight, Range outputs, Range inputs, Panels
     prefetch_run(words + tile.next_codes, Bits / 4 * kWordBytes);
     float* target = panels[(k - inputs.begin) / kPanel] + k % kPanel;
 #pragma GCC unroll 4
-    for (int64_t n = 0; n < outputs.size(); ++n) {
+    for (int64_t n = 0; n < count; ++n) {
       Words codes = read_as<uint32_t>(words + 4 * n) & (masks ^ second);
       if (Bits == 8) codes |= read_as<uint32_t>(words + kWordBytes + 4 * n) & second;
       const Values values = __builtin_convertvector((Levels)(codes - offsets), Values) * inverses * scales[lane + n];
@@ -130,8 +130,8 @@ void unpack_by_inputs(const void* matrix, Range terms, Range columns, Panels pan
 
 // For each row of a group: its terms, what its sums start from, and where they go. The last tile is filled up.
 struct Group {
-  const float* terms[kGroup + kFloatRows];  // and those that follow, to prefetch
-  int64_t step;                             // from one term to the next
+  const float* terms[kGroup];
+  int64_t step;  // from one term to the next
   const float* starts[kGroup];
   float* sums[kGroup];
 };
@@ -140,15 +140,8 @@ __attribute__((noinline)) void multiply_tile(const Group& group, int row, int64_
                                              float scale, bool started) {
   const float* terms[kFloatRows];
   KC_UNROLL for (int r = 0; r < kFloatRows; ++r) terms[r] = group.terms[row + r];
-  const int64_t step = group.step, share = round_up(ceil_div(depth, count), 16);
+  const int64_t step = group.step;
   for (int64_t p = 0; p < count; ++p) {
-    if (depth > 64) {
-      KC_UNROLL for (int r = 0; r < kFloatRows; ++r) {
-        prefetch(group.sums[row + r], p * kPanel);
-        for (int64_t k = p * share; step == 1 && count > 1 && k < smaller(depth, (p + 1) * share); k += 16)
-          prefetch(group.terms[row + kFloatRows + r], k);
-      }
-    }
     F32 totals[kFloatRows][kVectors] = {};
     const float *panel = panels[p], *end = panel + depth * kPanel;
 #pragma GCC unroll 4
@@ -179,9 +172,9 @@ void read_run(const RowList& rows, int64_t row, Range columns, float* target) {
 // Float32 is read in place.
 void find_rows(const RowList& a, Range rows, Range terms, float* staged, Group& group) {
   group.step = 1;
-  for (int64_t r = 0; r < kGroup + kFloatRows; ++r) {
+  for (int64_t r = 0; r < kGroup; ++r) {
     if (a.dtype == kF32) {
-      group.terms[r] = reinterpret_cast<const float*>(a.at[smaller(rows.begin + r, a.count - 1)]) + terms.begin;
+      group.terms[r] = reinterpret_cast<const float*>(a.at[smaller(rows.begin + r, rows.end - 1)]) + terms.begin;
     } else {
       if (r < rows.size()) read_run(a, rows.begin + r, terms, staged + r * kPitch);
       group.terms[r] = staged + smaller(r, rows.size() - 1) * kPitch;
@@ -211,7 +204,7 @@ void find_columns(const RowList& a, Range rows, Range terms, float* staged, Grou
     }
   }
   group.step = kFloatRows;
-  for (int r = 0; r < kGroup + kFloatRows; ++r)
+  for (int r = 0; r < kGroup; ++r)
     group.terms[r] = staged + smaller(r / kFloatRows, tiles - 1) * kTilePitch + r % kFloatRows;
 }
 
