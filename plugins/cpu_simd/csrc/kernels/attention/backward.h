@@ -17,6 +17,7 @@ namespace tiles {
 
 constexpr int kRowsPitch = kTaskRows + 16;  // of a key's P or dS for a task's rows: an odd number of cache lines
 constexpr int kKeyGroup = 12;               // keys that take their gradients from the same rows: whole tiles of mix
+constexpr int kRowsAhead = 6;               // that are prefetched, since the hardware cannot foresee grouped heads
 constexpr float kLeastWeight = 1e-20f;      // times a small gradient, a lesser one would be subnormal, and slow
 
 // Rows of float32 in whole vectors.
@@ -119,8 +120,12 @@ class Backward {
   // Reads the rows from the first to the last whose gradient is not all zero, and moves `first` to those.
   Span read_rows(const Task& task, Row& first) {
     Span live = {};
-    Row row = task.first;
-    for (int r = 0; r < task.rows; ++r, row.advance()) {
+    Row row = task.first, ahead = row;
+    for (int r = 0, fetched = 0; r < task.rows; ++r, row.advance()) {
+      for (; fetched < smaller(r + kRowsAhead, task.rows); ++fetched, ahead.advance()) {
+        Coming(grads_.out, {ahead.in(grads_.out), 0}, {0, 1}).fetch();
+        if (live.size()) Coming(plan_.q, {ahead.in(plan_.q), 0}, {0, 1}).fetch();
+      }
       const int at = live.size() ? r - live.begin : 0;
       copy_rows(grads_.out, row.in(grads_.out), 1, plan_.v.shape[3], incoming_[at], 0);
       I32 any = {};

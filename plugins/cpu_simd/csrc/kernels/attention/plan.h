@@ -78,9 +78,9 @@ __attribute__((noinline)) void copy_rows_of(Matrix source, int64_t stride, int64
 // Copies `rows` runs of `count` elements along a view's last dimension into float32, padded to whole vectors.
 inline void copy_rows(const View& view, const char* source, int64_t rows, int64_t count, float* target, int64_t pitch,
                       float factor = 1) {
-  with_float_type(view.dtype, [&](auto element) {
-    copy_rows_of<decltype(element)>({source, view.strides[2]}, view.strides[3], rows, count, target, pitch, factor);
-  });
+  const auto copy =
+      view.dtype == kF32 ? copy_rows_of<float> : view.dtype == kBF16 ? copy_rows_of<BF16> : copy_rows_of<F16>;
+  copy({source, view.strides[2]}, view.strides[3], rows, count, target, pitch, factor);
 }
 
 // The scores of a panel, or of all of a few rows, for a block of keys. They follow this header.
