@@ -35,6 +35,10 @@ BITS = {"int8": 8, "int4": 4}
 LEARNED = "_learned_before_freezing"
 _SOURCE = "_copied_from"
 _NO_MEMORY = "a {} weight has no float memory to read or share. Use its .clone(), or save its model's state_dict()."
+_NO_SHARDS = (
+    "fully_shard cannot shard a quantized weight, which would become float. Keep the codes whole on each rank: pass "
+    "ignored_params={p for p in model.parameters() if not p.requires_grad} to each call."
+)
 # Their schemas do not say that they give views.
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
@@ -123,6 +127,10 @@ class PackedWeight(Tensor):
                 return function(args[0], floats, **kwargs)
             if kwargs.get("max_norm") is None and (rows := _eager_rows(args[1], args[0])) is not None:
                 return rows
+        elif not torch.compiler.is_dynamo_compiling():
+            # `fully_shard` verifies all parameters before it replaces any by its part of the floats.
+            if called_by("torch.distributed.fsdp", "_verify_managed_param") and args[0].quantized:
+                raise RuntimeError(_NO_SHARDS)
         with without_function_subclasses():
             return function(*args, **kwargs)
 

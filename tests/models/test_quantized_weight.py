@@ -401,32 +401,6 @@ def test_a_compiled_layer_follows_a_write():
         assert_close(compiled(X), twin(X))
 
 
-@pytest.mark.slow
-def test_distributed_data_parallel_trains_the_rest_and_keeps_the_codes(run_python):
-    run_python("""
-        import torch, torch.distributed as dist, kernel_core as kc
-        from torch import nn
-
-        def work(rank):
-            dist.init_process_group("gloo", init_method="file://" + store, rank=rank, world_size=2)
-            torch.manual_seed(0)
-            model = kc.kernelize(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 2)), quantize="int8", skip="1")
-            before = model[1].weight.clone()
-            parallel = nn.parallel.DistributedDataParallel(model)
-            parallel(torch.full((1, 32), rank + 1.0)).sum().backward()
-            torch.optim.SGD(model.parameters(), lr=0.1).step()
-            weights = [torch.empty_like(before) for _ in range(2)]
-            dist.all_gather(weights, model[1].weight.data)
-            assert torch.equal(*weights) and not torch.equal(weights[0], before)
-            assert "0.weight_codes" in model.state_dict()
-            dist.destroy_process_group()
-
-        import os
-        store = os.path.abspath("store")
-        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
-    """)
-
-
 @pytest.mark.parametrize("step", [lambda layer: layer.to("cpu"), nn.Module.float, nn.Module.cpu])
 @pytest.mark.filterwarnings("ignore:a quantized weight was written to")
 def test_a_view_outlives_a_move_that_changes_nothing(step):
