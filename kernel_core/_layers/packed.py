@@ -35,6 +35,8 @@ BITS = {"int8": 8, "int4": 4}
 LEARNED = "_learned_before_freezing"
 _SOURCE = "_copied_from"
 _NO_MEMORY = "a {} weight has no float memory to read or share. Use its .clone(), or save its model's state_dict()."
+# `fully_shard` verifies all parameters there, before it replaces any by its part of the floats.
+_BEFORE_SHARDING = ("torch.distributed.fsdp", "_verify_managed_param")
 _NO_SHARDS = (
     "fully_shard cannot shard a quantized weight, which would become float. Keep the codes whole on each rank: pass "
     "ignored_params={p for p in model.parameters() if not p.requires_grad} to each call."
@@ -127,10 +129,8 @@ class PackedWeight(Tensor):
                 return function(args[0], floats, **kwargs)
             if kwargs.get("max_norm") is None and (rows := _eager_rows(args[1], args[0])) is not None:
                 return rows
-        elif not torch.compiler.is_dynamo_compiling():
-            # `fully_shard` verifies all parameters before it replaces any by its part of the floats.
-            if called_by("torch.distributed.fsdp", "_verify_managed_param") and args[0].quantized:
-                raise RuntimeError(_NO_SHARDS)
+        elif not torch.compiler.is_dynamo_compiling() and called_by(*_BEFORE_SHARDING) and args[0].quantized:
+            raise RuntimeError(_NO_SHARDS)
         with without_function_subclasses():
             return function(*args, **kwargs)
 

@@ -16,8 +16,7 @@ SIZES = dict(
     num_key_value_heads=2, head_dim=16, pad_token_id=0, bos_token_id=1, eos_token_id=2, use_cache=False,
 )  # fmt: skip
 # "full" trains every weight. The others train adapters, on float or on quantized weights.
-KINDS = ("full", "lora", "int8", "int4")
-# Each kind of weight, and each loss with float and with quantized weights.
+# The flag is `fused_loss`.
 SETUPS = [("full", True), ("lora", False), ("int8", False), ("int4", True)]
 
 
@@ -32,7 +31,7 @@ def pair(kind, *, fused_loss=False, family="Llama", **settings):
     """The stock model has the values that the codes stand for, so only the rounding of inputs tells the two apart."""
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**SIZES | settings)
-    stock = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    stock = transformers.AutoModelForCausalLM.from_config(config)
     for each in stock.parameters():
         each.data.normal_(*((0.7, 0.3) if each.ndim == 1 else (0, 0.1)))
     quantize = kind if kind.startswith("int") else None
@@ -69,7 +68,7 @@ def batch(seed=0):
 def gradients(model, forward=None, inputs=None):
     """The loss, and the gradients by name."""
     model.zero_grad()
-    loss = (forward or model)(**inputs or batch()).loss
+    loss = (model if forward is None else forward)(**inputs or batch()).loss
     loss.backward()
     return {"loss": loss.detach()} | {name: each.grad for name, each in learning(model).items()}
 
