@@ -27,6 +27,7 @@ MEMORY_BOUND = {
     *("gated_backward", "rotate", "cross_entropy_forward", "cross_entropy_backward", "project"),
     "turn_and_store",
 }
+PRODUCTS = {"attend", "quantized_tiles", "quantized_tiles_backward", "quantized_product"}
 _FEW_LOADS = 32  # of single 16-bit values, such as a mask's
 
 
@@ -203,7 +204,7 @@ def faults(binary: Binary, workload: models.Workload, arch: str) -> list[str]:
     first = next(iter(workload.specs.values()))
     # Rows of an odd width, such as GPT-2's vocabulary, do not start at multiples of 16 bytes.
     needs_wide = binary.name in MEMORY_BOUND and first.shape[-1] % 16 == 0
-    needs_matrix = binary.name in ("attend", "quantized_tiles", "quantized_product") and first.dtype != torch.float32
+    needs_matrix = binary.name in PRODUCTS and first.dtype != torch.float32
     found = {
         "spills registers": binary.spilled,
         "needs too much shared memory": binary.shared > cards.target_for(arch).tuning.shared_memory,

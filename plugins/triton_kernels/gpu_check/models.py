@@ -33,7 +33,7 @@ SMOL = Model("SmolLM2-135M", 576, 1536, 9, 3, 64, 49_152)
 GPT_2 = Model("GPT-2", 768, 3072, 12, 12, 64, 50_257, "gelu")
 MODELS = (LLAMA_2, LLAMA_3, LLAMA_70B, GEMMA_2, PHI_3, SMOL, GPT_2)
 
-WITH_A_BACKWARD_KERNEL = (
+ROW_WISE = (
     "rms_norm",
     "add_rms_norm",
     "layer_norm",
@@ -42,6 +42,7 @@ WITH_A_BACKWARD_KERNEL = (
     "rope",
     "cross_entropy",
 )
+WITH_A_BACKWARD_KERNEL = (*ROW_WISE, "quantized_linear")
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,14 @@ def workloads(
     yield of("rope", x=q, cos=table, sin=table)
     yield of("cross_entropy", logits=logits, target=kc.TensorSpec((tokens,), dtype=torch.int64))
     yield of("linear", x=x, weight=spec((model.inner, model.width)))
+    for bits in (4, 8):
+        yield of("quantized_linear", f"int{bits}", x=x, weight=kc.QuantizedSpec((model.inner, model.width), bits))
     if training:
         yield of("attention", **attending)
         return
     attending |= dict(window=model.window, softcap=model.softcap)
     yield of("attention", **attending)
     yield of("attention", "with a mask", **attending, mask=kc.TensorSpec((1, 1, tokens, keys), dtype=torch.bool))
-    for bits in (4, 8):
-        yield of("quantized_linear", f"int{bits}", x=x, weight=kc.QuantizedSpec((model.inner, model.width), bits))
     b = kc.TensorSpec((model.width, model.inner), (1, model.width), torch.int8)  # a layer's weight, transposed
     b_scale, a_scale = kc.TensorSpec((1, model.inner)), kc.TensorSpec((tokens, 1))
     a = kc.TensorSpec((tokens, model.width), dtype=torch.int8)

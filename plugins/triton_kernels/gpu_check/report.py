@@ -6,7 +6,7 @@ from . import cards, ranking
 from .benchmark import COMPILED, EAGER, Timing
 from .conformance import Shard
 from .findings import Findings, dtype_names
-from .models import WITH_A_BACKWARD_KERNEL
+from .models import ROW_WISE
 from .whole_model import ALLOWED, STOCK, ModelPlan
 
 LLAMA_2_LAYERS = 32
@@ -99,7 +99,7 @@ def _speed(findings: Findings) -> list[str]:
             rows.append([phase, label, "failed" if timing else "did not end", *[""] * 7])
             continue
         # Training keeps tensors between its two passes, so its least traffic is not that of its inputs and results.
-        memory_bound = phase == "decode" or (phase == "prefill" and label in WITH_A_BACKWARD_KERNEL)
+        memory_bound = phase == "decode" or (phase == "prefill" and label in ROW_WISE)
         for name in timing.kernels:
             ours, kernel = timing.device[name], name + " (default)" * (name == timing.default)
             share = _bandwidth(findings, timing.moved / ours) if memory_bound else ["", ""]

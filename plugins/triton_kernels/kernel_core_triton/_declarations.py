@@ -38,8 +38,8 @@ _SINGLE = {
     "cross_entropy": [_Declared("triton", "cross_entropy.cross_entropy", trains=True)],
     "quantized_matmul": [_Declared("triton", "quantized_matmul.quantized_matmul")],
     "quantized_linear": [
-        _Declared("decode", "projections.quantized_linear", _limits.few_rows, priority=1),
-        _Declared("tiled", "quantized_linear.tiled", _limits.rows_indexable),
+        _Declared("decode", "projections.quantized_linear", _limits.few_rows, priority=1, trains=True),
+        _Declared("tiled", "quantized_linear.tiled", _limits.rows_indexable, trains=True),
     ],
     "attention": [
         _Declared("decode", "attention.split", _limits.few_queries, priority=1),

@@ -66,7 +66,7 @@ def _launched(
     launchers: Launchers, first: Draft, call: dict[str, Any], needs: Collection[str], saves: bool,
     built: Mapping[Hashable, Any],
 ) -> tuple[Any, Mapping[str, Tensor]]:  # fmt: skip
-    given, device = layouts_of(call), next(iter(call.values())).device
+    device = next(iter(call.values())).device
 
     def plan(draft: Draft, parameters: Iterable[str]) -> Plan:
         return plan_for(draft, [built[each.kind()] for each in draft.launches], device, parameters)
@@ -77,8 +77,9 @@ def _launched(
             result = forward(**call)
         return result, _by_autograd(result, call, needs)
     result, saved = forward(**call)
-    grads = _incoming(result)
-    found = plan(*launchers.backward(first.target, grads, saved, needs=needs, **options(given)))(*grads, *saved)
+    grads, named = _incoming(result), options(call)
+    backward, names = launchers.backward(first.target, grads, saved, needs=needs, **named)
+    found = plan(backward, [*names, *named])(*grads, *saved, **named)
     return result, {name: found[name] for name in needs}
 
 

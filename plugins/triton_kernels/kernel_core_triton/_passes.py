@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ._buffers import Buffer, Codes, dense_strides, layouts_of
+from torch import Tensor
+
+from ._buffers import Buffer, dense_strides, layouts_of
 from ._draft import Draft, drafted
 from ._target import Target
 
@@ -30,7 +32,7 @@ class Launchers(NamedTuple):
         """Also gives the names that its plan has for `grads` and `saved`."""
         given = layouts_of({f"_given{index}": each for index, each in enumerate((*grads, *saved))})
         buffers = tuple(given.values())
-        others |= dict(grads=buffers[: len(grads)], saved=buffers[len(grads) :])
+        others = layouts_of(others) | dict(grads=buffers[: len(grads)], saved=buffers[len(grads) :])
         return drafted(self.gradients, target, others), list(given)
 
 
@@ -39,7 +41,8 @@ def trainable(given: dict[str, Any]) -> tuple[str, ...]:
 
 
 def options(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: each for name, each in given.items() if not isinstance(each, (Buffer, Codes))}
+    """What a backward pass gets by name: all but the tensors, so a quantized weight too."""
+    return {name: each for name, each in given.items() if not isinstance(each, (Buffer, Tensor))}
 
 
 def as_outputs(result: Any) -> tuple[Any, ...]:

@@ -16,8 +16,10 @@ from .._buffers import Buffer, Codes
 from .._draft import Draft
 from .._launch import ceil_div
 from .._layout import as_rows, step_of
+from . import Saved
 from .codes import TILE, UNIT, times_words
 from .epilogue import Ending, finish, join, splits_for
+from .quantized_linear import tiled_gradients
 from .rows import load, row_offsets
 
 Weight = Buffer | Codes
@@ -192,3 +194,12 @@ def _three(items: Sequence[Any]) -> list[Any]:
 
 def quantized_linear(draft: Draft, x: Buffer, weight: Codes, bias: Buffer | None, quantize_input: bool) -> Buffer:
     return in_one_launch(draft, x, [weight], [bias])[0]
+
+
+def quantized_linear_saving(
+    draft: Draft, x: Buffer, weight: Codes, bias: Buffer | None, quantize_input: bool
+) -> tuple[Buffer, Saved]:
+    return quantized_linear(draft, x, weight, bias, quantize_input), (bias,)
+
+
+quantized_linear_gradients = tiled_gradients
