@@ -133,7 +133,8 @@ def _random(workload: models.Workload, device: torch.device, name: str, spec: kc
     if name == "mask":
         return tensor.fill_(True).tril(spec.shape[3] - spec.shape[2])
     if name == "target":
-        return tensor.random_(workload.specs["logits"].shape[1])
+        specs = workload.specs
+        return tensor.random_(specs["logits"].shape[1] if "logits" in specs else specs["weight"].shape[0])
     if not spec.dtype.is_floating_point:
         return tensor.random_(torch.iinfo(spec.dtype).min, torch.iinfo(spec.dtype).max + 1)
     # Projections keep their inputs' size. Larger ones make scores so sharp that one rounding moves a head's attention.
@@ -145,7 +146,8 @@ def _random(workload: models.Workload, device: torch.device, name: str, spec: kc
 
 
 def _step(function: Callable[..., Any], arguments: dict[str, Any]) -> Sequence[Tensor]:
-    """The results and, in training, the gradients. An input of the same shape stands in for each incoming one."""
+    """The results and, in training, the gradients. An input of the same shape, or else the result, stands in for each
+    incoming one."""
     # Fresh leaves, since autograd ties a leaf to the stream on which it was first used.
     leaves = {n: v.detach().requires_grad_() for n, v in arguments.items() if getattr(v, "requires_grad", False)}
     result = function(**arguments | leaves)
@@ -153,7 +155,7 @@ def _step(function: Callable[..., Any], arguments: dict[str, Any]) -> Sequence[T
     if not leaves:
         return outputs
     first = next(iter(leaves.values())).detach()
-    incoming = [first if each.ndim else torch.ones_like(each) for each in outputs]
+    incoming = [first if each.shape == first.shape else each.detach() for each in outputs]
     return [*(each.detach() for each in outputs), *torch.autograd.grad(outputs, list(leaves.values()), incoming)]
 
 

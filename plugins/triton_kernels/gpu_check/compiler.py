@@ -12,10 +12,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from kernel_core_triton import _blas
 
 import kernel_core as kc
 
@@ -70,6 +72,7 @@ def stub_driver(arch: str) -> list[Any]:
         return launched[-1]
 
     triton.JITFunction.run = noting
+    _blas.multiply_into = lambda *_: None  # type: ignore[assignment]  # a head's products would take minutes here
     os.environ["KERNEL_CORE_GPU_CHECK"] = "debug"
     return launched
 
@@ -164,6 +167,13 @@ def _extras(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
             x=fixed(1, 3072), weight=turned(768, 3072), residual=fixed(1, 768), bias=fixed(768)
         ),
         "quantized_linear of 4096 x 4096": dict(x=fixed(1, 4096), weight=kc.QuantizedSpec((4096, 4096), 4)),
+        "linear_cross_entropy of GPT-2, with a bias and a soft cap": dict(
+            x=spec(1024, 768),
+            weight=fixed(50_257, 768),
+            target=kc.TensorSpec((1024,), dtype=torch.int64),
+            bias=spec(50_257),
+            softcap=30.0,
+        ),
         "cached_attention of Gemma 3": dict(
             q=fixed(1, 4, 1, 256),
             **dict.fromkeys("kv", fixed(1, 1, 1, 256)),
@@ -183,19 +193,33 @@ def _extras(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
         yield f"{str(dtype).removeprefix('torch.')} {label}", models.Workload(label.split()[0], label, specs)
 
 
+def _short_training(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
+    """Every tile of the products that training adds, in both formats."""
+    for rows, bits in product((16, 48, 2048), (4, 8)):
+        x = kc.TensorSpec((rows, 576), dtype=dtype, requires_grad=True)
+        layer, target = (
+            dict(x=x, weight=kc.QuantizedSpec((49_152, 576), bits)),
+            kc.TensorSpec((rows,), dtype=torch.int64),
+        )
+        for op, specs in (("quantized_linear", layer), ("linear_cross_entropy", dict(layer, target=target))):
+            label = f"{str(dtype).removeprefix('torch.')} training on {rows} rows {op} int{bits}"
+            yield label, models.Workload(op, label, specs)
+
+
 def matrix(*, everything: bool) -> Iterator[tuple[str, models.Workload]]:
     """Every model in every dtype or, by default, enough of them to reach each kernel and each kind of tile."""
     if everything:
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             yield from (step for model in models.MODELS for step in _steps(model, dtype))
             yield from _extras(dtype)
+            yield from _short_training(dtype)
         return
     yield from _steps(models.LLAMA_3, torch.bfloat16)
     yield from _extras(torch.bfloat16)
     for model, dtype, wanted in (
         (models.GEMMA_2, torch.bfloat16, "(decode|prefill) attention|gated"),
         (models.SMOL, torch.float16, "(decode|prefill) (attention|quantized_linear int4)|training rms"),
-        (models.SMOL, torch.float32, "prefill (attention with|quantized_linear int4|quantized_matmul float)"),
+        (models.SMOL, torch.float32, "prefill (attention with|quantized_matmul float)|training quantized_linear int4"),
     ):
         yield from (step for step in _steps(model, dtype) if re.search(wanted, step[0]))
 

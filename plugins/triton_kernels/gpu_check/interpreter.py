@@ -28,6 +28,15 @@ def start(*, bfloat16_arithmetic: bool = False) -> None:
         replay.install(interpreter)
         _mend_arithmetic(interpreter, bfloat16_arithmetic)
         _replace_the_launch(interpreter)
+        torch.library.impl("aten::mm.dtype_out", "CPU", _wide_product)
+
+
+def _wide_product(
+    left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype, *, out: torch.Tensor
+) -> torch.Tensor:
+    """Torch has this one only for GPUs."""
+    assert (left.dtype, out.dtype, out.shape) == (right.dtype, out_dtype, (len(left), right.shape[1]))
+    return out.copy_(left.to(out_dtype) @ right.to(out_dtype))
 
 
 def _mend_arithmetic(interpreter: Any, bfloat16_arithmetic: bool) -> None:

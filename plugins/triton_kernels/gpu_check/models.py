@@ -42,7 +42,7 @@ ROW_WISE = (
     "rope",
     "cross_entropy",
 )
-WITH_A_BACKWARD_KERNEL = (*ROW_WISE, "quantized_linear")
+WITH_A_BACKWARD_KERNEL = (*ROW_WISE, "quantized_linear", "linear_cross_entropy")
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,15 @@ def workloads(
     yield of("softmax", x=logits)
     yield of("gated_activation", gate=inner, up=inner, activation=model.activation)
     yield of("rope", x=q, cos=table, sin=table)
-    yield of("cross_entropy", logits=logits, target=kc.TensorSpec((tokens,), dtype=torch.int64))
+    target = kc.TensorSpec((tokens,), dtype=torch.int64)
+    yield of("cross_entropy", logits=logits, target=target)
     yield of("linear", x=x, weight=spec((model.inner, model.width)))
     for bits in (4, 8):
         yield of("quantized_linear", f"int{bits}", x=x, weight=kc.QuantizedSpec((model.inner, model.width), bits))
     if training:
+        head = model.vocabulary, model.width
+        for label, weight in {"trained": spec(head), "frozen": fixed(head), "int4": kc.QuantizedSpec(head, 4)}.items():
+            yield of("linear_cross_entropy", label, x=spec((tokens, model.width)), weight=weight, target=target)
         yield of("attention", **attending)
         return
     attending |= dict(window=model.window, softcap=model.softcap)

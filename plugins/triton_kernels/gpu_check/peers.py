@@ -74,6 +74,7 @@ PEERS: dict[str, Callable[..., Any]] = {
     "gated_activation": lambda gate, up, activation: F.silu(gate) * up,
     "rope": _rope,
     "cross_entropy": lambda logits, target: F.cross_entropy(logits.float(), target),
+    "linear_cross_entropy": lambda x, weight, target: F.cross_entropy(F.linear(x, weight).float(), target),
     "attention": _attention,
     "linear": lambda x, weight: F.linear(x, weight),
     "quantized_linear": lambda x, weight: F.linear(x, weight),

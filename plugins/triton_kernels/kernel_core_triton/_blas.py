@@ -129,6 +129,19 @@ def _wide_product(rows: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(rows, weight.T, out_dtype=torch.float32)
 
 
+def multiply_into(out: Tensor, left: Tensor, right: Tensor, factor: Tensor | float | None, exact: bool) -> None:
+    """`left @ right * factor`, summed in float32. Without a factor, `out` is float32. `exact` rules TF32 out."""
+    sums = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    if left.dtype != torch.float32:
+        torch.mm(left, right, out_dtype=torch.float32, out=sums)
+    elif exact:
+        sums.copy_(left.double() @ right.double())
+    else:
+        torch.mm(left, right, out=sums)
+    if factor is not None:
+        torch.mul(sums, factor, out=out)
+
+
 class _WideProduct(torch.autograd.Function):
     """Torch has no derivative for that product."""
 

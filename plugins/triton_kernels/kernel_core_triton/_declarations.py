@@ -36,6 +36,9 @@ _SINGLE = {
     "gated_activation": [_Declared("triton", "gated_activation.gated_activation", trains=True)],
     "rope": [_Declared("triton", "rope.rope", trains=True)],
     "cross_entropy": [_Declared("triton", "cross_entropy.cross_entropy", trains=True)],
+    "linear_cross_entropy": [
+        _Declared("triton", "linear_cross_entropy.linear_cross_entropy", _limits.rows_indexable, trains=True)
+    ],
     "quantized_matmul": [_Declared("triton", "quantized_matmul.quantized_matmul")],
     "quantized_linear": [
         _Declared("decode", "projections.quantized_linear", _limits.few_rows, priority=1, trains=True),

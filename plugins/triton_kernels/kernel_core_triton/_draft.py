@@ -59,6 +59,18 @@ class Draft:
                 return self.buffers[index]
         return self.call(torch.Tensor.view, buffer, *shape, shape=shape, dtype=buffer.dtype)
 
+    def viewed(self, buffer: Buffer, shape: Sizes, strides: Sizes | None = None, offset: int = 0) -> Buffer:
+        """A view that is a tensor of its own, so it serves kernels and torch alike. It is dense by default."""
+        strides = strides or dense_strides(shape)
+        if (shape, strides, offset) == (buffer.shape, buffer.strides, 0):
+            return buffer
+        view = self.call(_strided, buffer, shape, strides, offset, shape=shape, dtype=buffer.dtype)
+        return replace(view, strides=strides, misalignment=(buffer.misalignment + offset * buffer.dtype.itemsize) % 16)
+
+    def sliced(self, buffer: Buffer, part: range) -> Buffer:
+        """Along the first axis."""
+        return self.viewed(buffer, (len(part), *buffer.shape[1:]), buffer.strides, part.start * buffer.strides[0])
+
     def launch(self, kernel: Any, programs: int, /, *args: Any, **options: Any) -> None:
         """Grids have one axis, because the other two end at 65,535."""
         if programs > self.tuning.most_programs:
@@ -74,6 +86,10 @@ class Draft:
         result = Buffer(f"_made{len(self.steps)}", shape, dense_strides(shape), dtype)
         self.steps.append(TorchCall(function, args, result))
         return result
+
+
+def _strided(tensor: torch.Tensor, shape: Sizes, strides: Sizes, offset: int) -> torch.Tensor:
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
 def drafted(launcher: Callable[..., Any], target: Target, given: dict[str, Any], like: Draft | None = None) -> Draft:

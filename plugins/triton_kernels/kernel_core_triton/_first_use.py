@@ -35,7 +35,8 @@ def check(
     from kernel_core.testing import assert_matches
 
     # On a card of one processor, a small call loops as a large one does.
-    target, saves, wanted = replace(passes[0].target, processors=1), len(passes) > 1, _kinds(passes)
+    target = replace(passes[0].target, processors=1, checking=True)
+    saves, wanted = len(passes) > 1, _kinds(passes)
     draft = partial(launchers.passes, target, saves=saves, like=passes[0])
     probe = shrunk(op, given, lambda call: _kinds(draft(call)) == wanted)
     built = dict(zip([launch.kind() for each in passes for launch in each.launches], binaries, strict=True))
@@ -58,8 +59,9 @@ def check(
             raise Mismatch(f"it disagreed with the reference when first used on {target.arch}: {error}") from None
 
 
-def _kinds(drafts: Sequence[Draft]) -> list[list[Hashable]]:
-    return [[*map(Launch.kind, each.launches), *each.library_kernels] for each in drafts]
+def _kinds(drafts: Sequence[Draft]) -> list[set[Hashable]]:
+    """A call that works in chunks launches a binary again and again."""
+    return [{*map(Launch.kind, each.launches), *each.library_kernels} for each in drafts]
 
 
 def _launched(

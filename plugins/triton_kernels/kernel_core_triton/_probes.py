@@ -23,6 +23,7 @@ _PARAMETERS = {
     "gated_activation": "gate:ni up:ni activation",
     "rope": "x:nD cos:nP sin:nP interleaved",
     "cross_entropy": "logits:ni target:n ignore_index reduction",
+    "linear_cross_entropy": "x:tp weight:op target:t bias:o ignore_index reduction softcap",
     "quantized_matmul": "a:ri b:io a_scale:ri a_zero:ri b_scale:io b_zero:io",
     "quantized_linear": "x:ri weight:oi bias:o quantize_input",
     "linear_add": "x:ri weight:oi residual:ro bias:o quantize_input",
@@ -38,7 +39,7 @@ _PARAMETERS = {
 AXES = {op: dict(each.partition(":")[::2] for each in text.split()) for op, text in _PARAMETERS.items()}
 
 # What an axis is cut to at first: enough for more than one tile or step. Other axes get 3.
-_FIRST_SIZES = {"i": 3072, "j": 768, "l": 768, "k": 768, "n": 16, "g": 2, **dict.fromkeys("opqrs", 192)}
+_FIRST_SIZES = {"i": 3072, "j": 768, "l": 768, "k": 768, "n": 16, "t": 48, "g": 2, **dict.fromkeys("opqrs", 192)}
 _WINDOW = 100
 _IGNORED = 127
 # Values with which an option shows in the result. No binary depends on them.
@@ -137,7 +138,8 @@ class Draw:
     def _memory(self, name: str, like: Buffer, probe: dict[str, Any]) -> Tensor:
         count = like.span()
         if name == "target":
-            labels = self._integers(0, min(max(probe["logits"].shape[1], 1), torch.iinfo(like.dtype).max), count)
+            classes = probe["logits"].shape[1] if "logits" in probe else probe["weight"].shape[0]
+            labels = self._integers(0, min(max(classes, 1), torch.iinfo(like.dtype).max), count)
             labels[1::4] = _IGNORED
             return labels
         if like.dtype == torch.bool:

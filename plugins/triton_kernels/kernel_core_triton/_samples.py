@@ -1,4 +1,4 @@
-"""Inputs for the conformance suite that reach what the ops' own samples do not: split sums, and torch's masks."""
+"""Inputs for the conformance suite that reach what the ops' own samples do not: split sums, chunks, torch's masks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ Arguments = dict[str, Any]
 Samples = dict[str, Arguments]
 
 _LONG = 4200  # inputs of a sum that is split, and not evenly
+_CHUNKED = 8203  # rows or classes of a loss that takes them in two chunks
 
 
 def _weight(bits: int, outputs: int, inputs: int = _LONG) -> Any:
@@ -47,6 +48,17 @@ def _norm_qkv() -> Samples:
     return _in_each_format(lambda weight: dict(rest, q_weight=weight(21), k_weight=weight(17), v_weight=weight(5)))
 
 
+def _linear_cross_entropy() -> Samples:
+    def call(rows: int, classes: int, **others: Any) -> Arguments:
+        target = torch.randint(classes, (rows,)).index_fill(0, torch.arange(1, rows, 7), -100)
+        return dict(x=torch.randn(rows, 24), weight=_weight(0, classes, 24), target=target, **others)
+
+    return {
+        "chunks of rows": call(_CHUNKED, 5, reduction="none"),
+        "chunks of classes": call(3, _CHUNKED, bias=torch.randn(_CHUNKED), softcap=2.0),
+    }
+
+
 def _attention() -> Samples:
     def call(queries: int, keys: int, **others: Any) -> Arguments:
         return dict(zip("kv", torch.randn(2, 2, 2, keys, 16), strict=True), q=torch.randn(2, 4, queries, 16), **others)
@@ -70,5 +82,6 @@ SAMPLES: dict[str, Callable[[], Samples]] = {
     "linear_add": _linear_add,
     "norm_linear": _norm_linear,
     "norm_qkv": _norm_qkv,
+    "linear_cross_entropy": _linear_cross_entropy,
     "attention": _attention,
 }

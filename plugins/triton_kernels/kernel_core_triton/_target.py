@@ -55,6 +55,7 @@ class Target:
     processors: int  # multiprocessors, or compute units
     tuning: Tuning
     proven: bool = False
+    checking: bool = False  # for the small call of a check on first use
 
 
 def tile_for(tiles: Tiles, size: int) -> Tile:

@@ -33,7 +33,7 @@ def test_real_models_get_the_plugins_kernel_for_every_op(assume):
                     assert why.chosen.backend == assume.partition(":")[0], why
                     assert why.call.needs_grad == training
                     seen.add(each.op)
-    assert len(seen) == 17
+    assert len(seen) == 18
 
 
 def test_attention_goes_to_torch_wherever_torch_takes_it():

@@ -11,11 +11,9 @@ ARCHITECTURES = list(cards.PROCESSORS)
 KERNELS = {
     *compiler.MEMORY_BOUND,
     "cross_entropy_reduce",
-    "attend",
+    *compiler.PRODUCTS,
     "join_splits",
     "join_sums",
-    "quantized_tiles",
-    "quantized_product",
 }
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 from functools import partial
-from math import prod
+from itertools import combinations
+from math import inf, nan, prod
 from types import SimpleNamespace
 
 import pytest
@@ -41,8 +42,13 @@ def random(name, spec):
 
 
 def training_call(op):
-    (workload,) = [each for each in models.workloads(TINY, torch.float32, 3, 3, training=True) if each.op == op]
+    workload = next(each for each in models.workloads(TINY, torch.float32, 3, 3, training=True) if each.op == op)
     arguments = models.made(workload.specs, random)
+    if op in ("quantized_linear", "linear_cross_entropy"):  # a layer of the usual scale
+        shape = arguments["weight"].shape
+        matrix, is_dense = torch.randn(shape) / shape[1] ** 0.5, op == "linear_cross_entropy"
+        arguments["weight"] = matrix.requires_grad_() if is_dense else kc.quantize(matrix, 4)
+        arguments["bias"] = torch.randn(shape[0], requires_grad=True)
     return arguments, [each for each in arguments.values() if getattr(each, "requires_grad", False)]
 
 
@@ -80,7 +86,8 @@ def test_rounding_and_odd_sizes_raise_no_alarm_on_first_use(width, monkeypatch):
         "cross_entropy": (x[: 2 * bool(width)], torch.zeros(2 * bool(width), dtype=torch.uint8)),
         "rope": (x[:, :99], *[x[:, : min(width, 99) // 2]] * 2),
         "quantized_matmul": (x.detach(), torch.ones(width, 3, dtype=torch.int8)),
-        "quantized_linear": (x.detach(), kc.quantize(torch.ones(3, width), 4)),
+        "quantized_linear": (x, kc.quantize(torch.ones(3, width), 4)),
+        "linear_cross_entropy": (x[:, :13], torch.ones(3, min(width, 13)).half(), torch.zeros(2, dtype=torch.uint8)),
         "attention": [x.detach()[None, None, :, :16]] * 3,
     }
     for op, args in calls.items():
@@ -225,6 +232,98 @@ def test_a_target_out_of_range_trips_the_kernels_own_assertion(target):
         kernel.fn(torch.zeros(2, 10), torch.tensor([3, target]))  # on the CPU, the core would object first
 
 
+@pytest.mark.parametrize("target", [-1, 10, 15, 2**40])
+def test_a_target_out_of_a_heads_range_trips_it_too_though_rows_are_padded(target):
+    (kernel,) = declare_kernels("linear_cross_entropy", lambda _: cards.target_for(GPU), "blas", {})
+    with pytest.raises(AssertionError, match="neither a class nor ignore_index"):
+        kernel.fn(torch.zeros(2, 8), torch.zeros(10, 8), torch.tensor([3, target]))
+
+
+def head_call(bits, dtype=torch.float32, rows=40, classes=37):
+    weight = torch.randn(classes, 24) / 4
+    target = torch.randint(classes, (rows,)).index_fill(0, torch.arange(1, rows, 7), -100)
+    given = dict(x=torch.randn(rows, 24).to(dtype), target=target, bias=torch.randn(classes).to(dtype))
+    return dict(given, weight=kc.quantize(weight, bits) if bits else weight.to(dtype))
+
+
+def head_gradients(given, of, incoming, backend):
+    """The reference's are in float64."""
+    floats = {name: each for name, each in given.items() if torch.is_tensor(each) and each.is_floating_point()}
+    floats = {name: (each if backend == GPU else each.double()).detach() for name, each in floats.items()}
+    leaves = [floats[name].requires_grad_() for name in of]
+    with kc.use(strict=backend == GPU):
+        loss = run("linear_cross_entropy", **given | floats, backend=backend)
+        return [each.double() for each in (loss, *torch.autograd.grad(loss, leaves, incoming.to(loss)))]
+
+
+def assert_head_right(given, of, incoming, share):
+    found, expected = (head_gradients(given, of, incoming, backend) for backend in (GPU, "cpu_ref"))
+    for ours, true in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours, true, rtol=0, atol=share * float(true.detach().abs().max()))
+
+
+@pytest.mark.parametrize(("bits", "reduction"), [(0, "mean"), (4, "none"), (8, "sum")])
+def test_a_head_in_uneven_chunks_for_every_subset_of_gradients(bits, reduction, monkeypatch):
+    from kernel_core_triton._kernels import linear_cross_entropy as launcher
+
+    for name in ("_SHORTEST", "_LONGEST", "_WHOLE_TILES"):
+        monkeypatch.setattr(launcher, name, 16)
+    monkeypatch.setattr(launcher, "_CLASSES_IN_A_STEP", 4)  # so that sums are split
+    given = dict(head_call(bits), reduction=reduction, softcap=3.5)
+    names, incoming = ["x", "bias", "weight"][: 2 if bits else 3], torch.randn(40 if reduction == "none" else ())
+    for of in (each for count in range(len(names)) for each in combinations(names, count + 1)):
+        assert_head_right(given, of, incoming, 2e-5)
+
+
+def test_an_ignored_row_reaches_no_gradient_whatever_it_holds_or_is_given():
+    given, incoming = dict(head_call(0), reduction="none"), torch.randn(40)
+    given["x"][1], incoming[8] = nan, inf
+    assert_head_right(given, ["x", "weight", "bias"], incoming, 2e-5)
+
+
+@pytest.mark.parametrize("scale", [2.0**10, 2.0**17])
+def test_float16_keeps_the_gradients_of_unlikely_classes_under_a_loss_scale(scale):
+    given = head_call(0, torch.float16)
+    given["bias"][20:], given["target"] = -13.0, given["target"] % 20
+    found, expected = (head_gradients(given, ["weight"], torch.tensor(scale), each)[1] for each in (GPU, "cpu_ref"))
+    torch.testing.assert_close(found[20:], expected[20:], rtol=0, atol=4e-3 * float(expected[20:].abs().max()))
+
+
+@pytest.mark.parametrize(
+    ("op", "rows"), [("quantized_linear", 2), ("quantized_linear", 9), ("linear_cross_entropy", 9)]
+)
+def test_a_quantized_layer_trains_from_its_codes_alone_compiled_too(op, rows, monkeypatch):
+    given = head_call(4, rows=rows)
+    x, saved = given["x"].requires_grad_(), []
+    if op == "quantized_linear":
+        del given["target"]
+    expected = torch.autograd.grad(summed(run(op, **given, backend="cpu_ref")), x)
+    monkeypatch.delattr(kc.QuantizedWeight, "dequantize")
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        result = run(op, **given)
+    torch.testing.assert_close(torch.autograd.grad(summed(result), x), expected)
+    assert op != "quantized_linear" or all(each.ndim == 1 for each in saved)
+    compiled = torch.compile(lambda: getattr(kc.ops, op)(**given, backend=GPU), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(torch.autograd.grad(summed(compiled()), x), expected)
+
+
+def test_a_large_head_needs_a_small_part_of_its_logits_and_a_frozen_one_two_products():
+    from kernel_core_triton import _blas, _buffers
+
+    (kernel,) = declare_kernels("linear_cross_entropy", lambda _: cards.target_for(GPU), "blas", {})
+    rows, classes = 32_768, 128_256
+    for is_trained, products in ((False, 2), (True, 4)):
+        x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        weight = x.new_empty(classes, 4096).requires_grad_(is_trained)
+        given = _buffers.layouts_of(dict(x=x, weight=weight, target=x.new_empty(rows, dtype=torch.int64)))
+        given |= dict(bias=None, ignore_index=-100, reduction="mean", softcap=None)
+        passes = kernel.fn.guard.launchers.passes(cards.target_for(GPU), given, saves=True)
+        others = [each for one in passes for each in one.buffers if each.shape not in (x.shape, weight.shape)]
+        assert max(each.numel() for each in others) <= rows * classes / 64
+        calls = [each.arguments for one in passes for each in one.steps if each[0] is _blas.multiply_into]
+        assert sum(out.numel() * left.shape[1] for out, left, *_ in calls) == products * rows * classes * 4096
+
+
 @pytest.fixture(scope="module")
 def far_apart():
     """Tensors whose last entry along `axis` lies past element 2**31. Pages that are never touched cost nothing."""
@@ -260,6 +359,7 @@ def test_offsets_past_2_to_the_31_in_rows(far_apart, axis):
         assert torch.equal(*found)
     assert_right("quantized_linear", x, kc.quantize(torch.randn(3, 8), 4))
     assert_right("quantized_linear", x[1:], kc.quantize(torch.randn(3, 8), 4), backend=f"{GPU}/decode")
+    assert_right("linear_cross_entropy", x, kc.quantize(torch.randn(3, 8), 4), torch.arange(5) % 3)
     for weight in (x[:3], x.T[:, :4].T):
         assert_right("linear_add", x[1:], weight, x[1:, : len(weight)], backend=f"{GPU}/dense")
     assert_right("quantized_matmul", x, torch.ones(8, 3, dtype=torch.int8))

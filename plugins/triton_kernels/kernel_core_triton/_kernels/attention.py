@@ -13,20 +13,12 @@ from .._draft import Draft
 from .._launch import ceil_div, power_of_two
 from .._layout import moving_strides
 from .._target import Tiles, tile_for
-from .softmax import NEVER, finite_or_zero
+from .softmax import NEVER, finite_or_zero, tanh
 
 _RESIDENT_WARPS = 8
 _MOST_SPLITS = 32
 _LEAST_KEYS_IN_A_SPLIT = 256  # fewer would not repay the launch that joins the splits
 _SCANNED = tl.constexpr(2048)  # entries of a mask's row at once
-
-
-@triton.jit
-def _tanh(x):
-    """The closed form cancels near zero, where a series takes over. libdevice's is not in the interpreter."""
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.0625, series, 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x)))
 
 
 @triton.jit
@@ -115,7 +107,7 @@ def attend(
         values = tl.load(v + done * v_strides[2] + v_offsets, wanted & (v_feature < V_DIM), 0.0)
         scores = tl.dot(asked, tl.trans(key_block), input_precision="ieee") * scale
         if softcap is not None:
-            scores = softcap * _tanh(scores * (1.0 / softcap))
+            scores = softcap * tanh(scores * (1.0 / softcap))
         key = key[None, :]
         visible = (key > position - window) & (key < tl.minimum(position + reach + 1, end))
         if mask is not None:

@@ -33,12 +33,12 @@ def _dequantized(words, scale, place, unit, BITS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "splits"])
 def quantized_tiles(
-    x, codes, scales, bias, out, sizes, x_strides, bias_step, rows, outputs, inputs, splits, unit,
+    x, codes, scales, bias, out, sizes, x_strides, bias_step, rows, outputs, inputs, splits, EXACT: tl.constexpr, unit,
     BITS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Computes the transpose, since only a matrix unit's left operand may come from registers, as the weights do.
 
-    `out` is [splits, rows, outputs].
+    `out` is [splits, rows, outputs]. If `EXACT`, a second product adds what rounding to 16 bits took from the weights.
     """
     PER_WORD: tl.constexpr = 32 // BITS
     split, share = tl.program_id(0) % splits, tl.cdiv(tl.cdiv(inputs, DEPTH), splits) * DEPTH
@@ -59,8 +59,12 @@ def quantized_tiles(
         words = tl.load(codes + word.to(tl.int64) * TILE, mask, 0)
         scale = tl.load(scales + (word // (GROUP // PER_WORD)).to(tl.int64) * TILE, mask, 0.0).to(tl.float32)
         values = tl.load(x + feature.to(tl.int64) * x_strides[-1], live & (feature < inputs), 0.0)
-        weights = _dequantized(words[:, :, None], scale[:, :, None], place, unit, BITS).to(values.dtype)
-        sums = tl.dot(tl.reshape(weights, [COLUMNS, DEPTH]), values, sums, input_precision="ieee")
+        weights = _dequantized(words[:, :, None], scale[:, :, None], place, unit, BITS)
+        rounded = weights.to(values.dtype)
+        sums = tl.dot(tl.reshape(rounded, [COLUMNS, DEPTH]), values, sums, input_precision="ieee")
+        if EXACT:
+            rest = (weights - rounded.to(tl.float32)).to(values.dtype)
+            sums = tl.dot(tl.reshape(rest, [COLUMNS, DEPTH]), values, sums)
     if bias is not None:
         sums += load(bias, bias_step, output, output < outputs)
     tl.store(out + (split.to(tl.int64) * rows + row) * outputs + output, sums, live & (output < outputs))
@@ -113,13 +117,14 @@ def _launch(draft: Draft, kernel: Any, tile: Tile, weight: Codes, programs: int,
 
 
 def multiply(
-    draft: Draft, tile: Tile, x: Buffer, weight: Codes, bias: Buffer | None, out: Buffer, splits: int = 1
-) -> None:
-    """`x @ weight.T + bias`."""
+    draft: Draft, tile: Tile, x: Buffer, weight: Codes, bias: Buffer | None, out: Buffer, splits: int = 1, *,
+    exact: bool = False,
+) -> None:  # fmt: skip
+    """`x @ weight.T + bias`. Unless it is `exact`, the weight is rounded to the dtype of `x`."""
     (outputs, inputs), rows = weight.shape, prod(x.shape[:-1])
     _launch(
         draft, quantized_tiles, tile, weight, programs_of(tile, rows, outputs) * splits, x, weight.codes, weight.scales,
-        bias, out, *as_rows(x), step_of(bias), rows, outputs, inputs, splits,
+        bias, out, *as_rows(x), step_of(bias), rows, outputs, inputs, splits, exact and x.dtype != torch.float32,
     )  # fmt: skip
 
 

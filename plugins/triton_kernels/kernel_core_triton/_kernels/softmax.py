@@ -25,12 +25,34 @@ def finite_or_zero(peak):
 
 
 @triton.jit
-def peak_and_sum(x, step, live, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def tanh(x):
+    """The closed form cancels near zero, where a series takes over. libdevice's is not in the interpreter."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.0625, series, 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x)))
+
+
+@triton.jit
+def load_logits(x, step, bias, bias_step, softcap, column, live, width, classes):
+    """They are -inf past the `width`. Given `classes`, a row's further columns are padding, which keeps the loads wide,
+    and the logits may have a bias and a soft cap."""
+    values = load(x, step, column, live & (column < width), NEVER)
+    if classes is not None:
+        if bias is not None:
+            values += load(bias, bias_step, column, column < classes)
+        if softcap is not None:
+            values = softcap * tanh(values * (1.0 / softcap))
+        values = tl.where(column < classes, values, NEVER)
+    return values
+
+
+@triton.jit
+def peak_and_sum(x, step, bias, bias_step, softcap, live, width, classes, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """Each row's maximum, and its sum of `exp(value - maximum)`, in one pass."""
     peak, sums = tl.full([ROWS, 1], NEVER, tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
-        values = load(x, step, column, live & (column < width), NEVER)
+        values = load_logits(x, step, bias, bias_step, softcap, column, live, width, classes)
         higher = tl.maximum(peak, tl.max(values, 1, keep_dims=True))
         shift = finite_or_zero(higher)
         sums = sums * tl.exp(peak - shift) + tl.exp(values - shift)
@@ -47,7 +69,7 @@ def softmax_forward(
     x += row_offsets(row, sizes, x_strides)
     out += row_offsets(row, sizes, out_strides)
     if WIDE:
-        peak, total = peak_and_sum(x, x_strides[-1], live, width, ROWS, BLOCK)
+        peak, total = peak_and_sum(x, x_strides[-1], None, 0, None, live, width, None, ROWS, BLOCK)
         blocks = tl.cdiv(width, BLOCK)
         for done in range(blocks):
             later = (blocks - 1 - done) * BLOCK + column  # backwards: the row's end is likeliest to be in the cache
