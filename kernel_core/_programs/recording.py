@@ -24,6 +24,7 @@ from .matching import Matcher
 from .proxies import Handle, handle_of
 from .reads import Ref, Tier
 from .recorder import Recorder
+from .saving import arrange_saving
 from .tensors import Shape
 from .views import alias
 
@@ -150,6 +151,7 @@ def record(
         lower(matcher)
         remark = padding.drop_padding(matcher) if unpadded else ""
         fuse(matcher)
+        arrange_saving(graph)
         _require_distinct(recorder)
         if refusal := padding.misfit(graph):
             graph.sizes.guards.clear()

@@ -19,6 +19,7 @@ from kernel_core.testing import assert_conforms, assert_matches
 
 from .. import test_products as products
 from ..test_attention import assert_generated_calls_match
+from ..test_attention_gradients import assert_generated_gradients_match
 from ..test_sources import assert_accurate, compile_for
 from .builds import ARM_COMPILER, ROOT, SOURCES, build, require, run
 from .remote import Driver, Interpreter, is_runnable, load_binary
@@ -27,6 +28,8 @@ pytestmark = pytest.mark.emulated
 
 OPS = sorted(set(SOURCES.values()))
 MODES = ["neon", "cortex_a53", "avx512", "sanitized", "nehalem", "haswell"]
+# The other modes run variants whose gradients the conformance suite checks on this CPU.
+MODES_WITH_GRADIENTS = {"neon", "avx512", "sanitized"}
 # An OpenBLAS that is pinned to a later core runs AVX while NumPy is imported. Ivy Bridge has that, and still no AVX2.
 WITHOUT_AVX2 = "IvyBridge" if os.environ.get("OPENBLAS_CORETYPE") else "Nehalem"
 QEMU_CPUS = {"neon": "neoverse-n1", "cortex_a53": "cortex-a53", "nehalem": WITHOUT_AVX2, "haswell": "Haswell"}
@@ -103,8 +106,8 @@ def machines(request, tmp_path_factory):
 class StandIn:
     """A backend with cpu_simd's own declarations, over other functions."""
 
-    def __init__(self, variants):
-        self._variants = variants
+    def __init__(self, variants, *, gradients):
+        self._variants, self._changes = variants, dict(features=()) | ({} if gradients else dict(gradient=None))
 
     @kc.hookimpl
     def provides_backend(self):
@@ -114,7 +117,7 @@ class StandIn:
     def kernel_for_op(self, op):
         with patch.object(_kernels, "variants", self._variants):
             kernels = _kernels.kernels_for(op.name)
-        return [replace(each, features=()) for each in kernels if each.name in {row[1] for row in self._variants}]
+        return [replace(each, **self._changes) for each in kernels if each.name in {row[1] for row in self._variants}]
 
 
 def grouped(*modes):
@@ -125,12 +128,12 @@ def grouped(*modes):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("mode", grouped(*MODES))
 def test_conforms(machines, mode, op):
-    variants = [row for row in machines.variants(mode) if row[0] == op]
-    if not variants:
+    variants = machines.variants(mode)
+    if op not in {row[0] for row in variants}:
         # Only a kernel that names its targets may lack one.
         assert all("// targets: " in path.read_text() for path in SOURCES if SOURCES[path] == op)
         pytest.skip(f"{op} has no variant for this CPU")
-    plugin = StandIn(variants)
+    plugin = StandIn(variants, gradients=mode in MODES_WITH_GRADIENTS)
     kc.register(plugin)
     try:
         assert_conforms("stand_in", ops=op, quick=not os.environ.get("KC_ALL_CASES"), isolate=mode == "avx512")
@@ -143,6 +146,7 @@ def test_conforms(machines, mode, op):
 def test_tiles_of_every_size_meet_every_mask(machines, mode, op):
     (attention,) = [fn for name, *_, fn in machines.variants(mode) if name == op]
     assert_generated_calls_match(attention, 60 if mode == "neon" else 150)
+    assert_generated_gradients_match(finder(machines, mode)("attention_backward"), 15 if mode == "neon" else 40)
 
 
 def finder(machines, mode):
