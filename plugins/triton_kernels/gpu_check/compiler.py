@@ -194,16 +194,13 @@ def _extras(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
 
 
 def _short_training(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
-    """Every tile of the products that training adds, in both formats."""
-    for rows, bits in product((16, 48, 2048), (4, 8)):
+    """The tiles and formats of quantized layers that the models' training leaves out."""
+    prefix, target = f"{str(dtype).removeprefix('torch.')} short", kc.TensorSpec((48,), dtype=torch.int64)
+    for rows, bits in product((16, 48), (4, 8)):
         x = kc.TensorSpec((rows, 576), dtype=dtype, requires_grad=True)
-        layer, target = (
-            dict(x=x, weight=kc.QuantizedSpec((49_152, 576), bits)),
-            kc.TensorSpec((rows,), dtype=torch.int64),
-        )
-        for op, specs in (("quantized_linear", layer), ("linear_cross_entropy", dict(layer, target=target))):
-            label = f"{str(dtype).removeprefix('torch.')} training on {rows} rows {op} int{bits}"
-            yield label, models.Workload(op, label, specs)
+        layer = dict(x=x, weight=kc.QuantizedSpec((49_152, 576), bits))
+        yield f"{prefix} quantized_linear int{bits}, {rows} rows", models.Workload("quantized_linear", "", layer)
+    yield f"{prefix} linear_cross_entropy int8", models.Workload("linear_cross_entropy", "", dict(layer, target=target))
 
 
 def matrix(*, everything: bool) -> Iterator[tuple[str, models.Workload]]:

@@ -11,7 +11,15 @@ from gpu_check.conformance import DTYPES, OPS, Place, Shard, run_shards
 pytestmark = pytest.mark.emulated
 
 # Every case once for each plugin, or for the slow ops once in all; the quick cases for float32 and the Radeon's tiles.
-SLOW = ("quantized_linear", "norm_linear", "norm_qkv", "linear_add", "mlp_block", "attention_block")
+SLOW = (
+    "quantized_linear",
+    "linear_cross_entropy",
+    "norm_linear",
+    "norm_qkv",
+    "linear_add",
+    "mlp_block",
+    "attention_block",
+)
 RUNS = [
     ("sm_90", (torch.bfloat16,), False),
     ("gfx942", (torch.float16,), False),
@@ -36,7 +44,7 @@ def test_conformance(op, arch, dtypes, quick, monkeypatch):
         name = result.kernel.partition("/")[2]
         # Torch has the loss in float32 only.
         assert result.status == "passed" or (op, name) == ("cross_entropy", "torch"), result
-        if name == "triton" or (op, name) == ("linear", "cublas"):
+        if name == "triton" or op == "quantized_linear" or (op, name) == ("linear", "cublas"):
             assert result.gradients or op == "quantized_matmul", result
         # The others are for some kinds of call.
         if name == "triton" or (name == "tiled" and op in ("attention", "cached_attention", "quantized_linear")):

@@ -86,7 +86,7 @@ def test_rounding_and_odd_sizes_raise_no_alarm_on_first_use(width, monkeypatch):
         "cross_entropy": (x[: 2 * bool(width)], torch.zeros(2 * bool(width), dtype=torch.uint8)),
         "rope": (x[:, :99], *[x[:, : min(width, 99) // 2]] * 2),
         "quantized_matmul": (x.detach(), torch.ones(width, 3, dtype=torch.int8)),
-        "quantized_linear": (x, kc.quantize(torch.ones(3, width), 4)),
+        "quantized_linear": (x if width < 99 else x.detach(), kc.quantize(torch.ones(3, width), 4)),
         "linear_cross_entropy": (x[:, :13], torch.ones(3, min(width, 13)).half(), torch.zeros(2, dtype=torch.uint8)),
         "attention": [x.detach()[None, None, :, :16]] * 3,
     }

@@ -15,6 +15,7 @@ from .. import _blas
 from .._buffers import Buffer, Codes
 from .._draft import Draft
 from .._launch import ceil_div
+from .._target import Tile
 from . import Needs, Saved, quantized_linear
 from .codes import TILE
 from .cross_entropy import Loss
@@ -68,13 +69,17 @@ def _multiply(draft: Draft, out: Buffer, left: Buffer, right: Buffer, factor: Bu
     draft.call(_blas.multiply_into, out, left, right, factor, draft.target.checking)
 
 
-def _logits(draft: Draft, space: Buffer, x: Buffer, weight: Weight, all_rows: int) -> Buffer:
+def _tile(draft: Draft, x: Buffer) -> Tile:
+    """That of a whole chunk, so that a short one needs no binary of its own."""
+    return quantized_linear.tile_of(draft, x.dtype, _SHORTEST)
+
+
+def _logits(draft: Draft, space: Buffer, x: Buffer, weight: Weight) -> Buffer:
     """In float32, without the bias. Rows are padded to 16 classes, so that an odd vocabulary is aligned too."""
     classes, inputs = weight.shape
     logits = draft.viewed(space, (x.shape[0], _rounded_up(classes)))
     if isinstance(weight, Codes):
-        tile = quantized_linear.tile_of(draft, x.dtype, all_rows)
-        padded = replace(weight, shape=(logits.shape[1], inputs))
+        tile, padded = _tile(draft, x), replace(weight, shape=(logits.shape[1], inputs))
         quantized_linear.multiply(draft, tile, x, padded, None, logits, exact=True)  # the loss has float32's tolerance
     else:
         _multiply(draft, _unpadded(draft, logits, classes), x, _transposed(draft, weight))
@@ -94,13 +99,13 @@ def _forward(
     if slopes:
         lifted, lift = draft.new(space.shape, x.dtype), draft.call(Tensor.fill_, draft.new(()), _LIFT)
     if slopes and isinstance(weight, Codes):  # a chunk has too few tiles to fill the card, and their sums are long
-        tile = quantized_linear.tile_of(draft, x.dtype, rows)
+        tile = _tile(draft, x)
         programs = quantized_linear.programs_of(tile, longest, inputs)
         splits = splits_for(draft, programs, ceil_div(loss.classes, _CLASSES_IN_A_STEP))
         shares = draft.new((splits, longest, inputs))
 
     for chunk in chunks:
-        logits, labels = _logits(draft, space, draft.sliced(x, chunk), weight, rows), draft.sliced(target, chunk)
+        logits, labels = _logits(draft, space, draft.sliced(x, chunk), weight), draft.sliced(target, chunk)
         own_statistics = statistics and draft.sliced(statistics, chunk)
         loss.of_rows(draft, logits, labels, draft.sliced(losses, chunk), own_statistics)
         if not (slopes and own_statistics):
@@ -169,7 +174,7 @@ def _head_gradients(
     space = draft.new((rows, _rounded_up(max(map(len, chunks), default=0))))
     lifted = draft.new(space.shape, x.dtype)
     for chunk in chunks:
-        logits = _logits(draft, space, x, _of_classes(draft, weight, chunk), rows)
+        logits = _logits(draft, space, x, _of_classes(draft, weight, chunk))
         padded = draft.viewed(lifted, logits.shape)
         loss.gradient(draft, logits, labels, statistics, factors, unit, padded, chunk.start)
         grad = _unpadded(draft, padded, len(chunk))
