@@ -1,6 +1,6 @@
 """Each op's two passes, made of the native functions of one variant."""
 
-from . import adapters, attention, products, rows
+from . import attention, products, rows
 from .natives import Passes
 
-GRADIENTS: dict[str, Passes] = {**adapters.GRADIENTS, **attention.GRADIENTS, **products.GRADIENTS, **rows.GRADIENTS}
+GRADIENTS: dict[str, Passes] = {**attention.GRADIENTS, **products.GRADIENTS, **rows.GRADIENTS}
