@@ -22,7 +22,7 @@ MODEL, STOCK = "HuggingFaceTB/SmolLM2-135M-Instruct", "stock"
 WIDTHS = ("float32", "int8", "int4")
 WAYS = (STOCK, *(width + loss for width in WIDTHS for loss in ("", ", fused loss")))
 ADAPTED = {"all": "all-linear", "qv": ["q_proj", "v_proj"]}
-BATCH, LONGEST, RANK = 8, 128, 16
+BATCH, LONGEST, RANK, STEPS = 4, 128, 16, 50
 # The distance of the adapters' gradients from the stock ones, over their length, beyond which a step is wrong.
 BOUNDS = {"float32": 1e-3, "int8": 0.25, "int4": 1.0}
 Batch = Mapping[str, torch.Tensor]
@@ -67,8 +67,9 @@ class Training:
 
 
 def steps(targets: str, rounds: int, **settings: int) -> Iterator[dict[str, Any]]:
-    """At a learning rate of zero, so that every turn does the same work."""
-    (batch,), trainings = padded_batches(1), {way: Training(adapted(way, targets, **settings), 0.0) for way in WAYS}
+    """On the batch with the median share of padding. The learning rate is zero, so each turn does the same work."""
+    batch = sorted(padded_batches(STEPS), key=lambda each: float(each["attention_mask"].float().mean()))[STEPS // 2]
+    trainings = {way: Training(adapted(way, targets, **settings), 0.0) for way in WAYS}
     contestants = {
         way: Contestant(
             partial(each.step, batch), partial(each.verify, trainings[STOCK], BOUNDS.get(way.split(",")[0], 1.0))
@@ -137,7 +138,7 @@ def main() -> None:
     parser.add_argument("--part", nargs="+", choices=("step", "curve", "growth"), default=("step", "curve", "growth"))
     parser.add_argument("--targets", choices=list(ADAPTED), default="all", help="the layers that get adapters")
     parser.add_argument("--rounds", type=positive, default=7)
-    parser.add_argument("--steps", type=int, choices=range(1, 51), default=50, metavar="1..50")
+    parser.add_argument("--steps", type=int, choices=range(1, STEPS + 1), default=STEPS, metavar=f"1..{STEPS}")
     parser.add_argument("--length", type=int, choices=range(8, 513), default=512, metavar="8..512")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
