@@ -331,3 +331,69 @@ def test_a_compiled_model_has_the_same_loss():
     model, twin = pair(Plain())
     assert_same_step(torch.compile(model, fullgraph=True, backend="aot_eager"), twin)
     assert "compiled" in told(model)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("options", [dict(bf16=True), dict(label_smoothing_factor=0.1)], ids=["bf16", "smoothing"])
+def test_trainer_trains_and_evaluates(build, options, tmp_path):
+    pytest.importorskip("accelerate")
+    transformers = pytest.importorskip("transformers")
+    data = [dict(input_ids=ids, labels=labels) for ids, labels in zip(IDS, LABELS, strict=True)]
+    settings = dict(max_steps=2, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, **options)
+    found = []
+    for model in (models := pair(build())):
+        trainer = transformers.Trainer(
+            model,
+            transformers.TrainingArguments(tmp_path, **settings),
+            train_dataset=data,
+            compute_metrics=lambda out: dict(size=float(abs(out.predictions).mean())),
+        )
+        loss = trainer.train().training_loss
+        if "bf16" in options and model is models[0]:
+            assert told(trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)) == FUSED
+        metrics = trainer.evaluate(data)
+        found.append([loss, metrics["eval_loss"], metrics["eval_size"]])
+    assert_close(*found, rtol=1e-2 if "bf16" in options else 1e-5, atol=0)
+
+
+@pytest.fixture
+def _process_group():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_process_group")
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+def test_ddp_walks_the_outputs_without_computing_them(option):
+    class Capped(Plain):
+        def forward(self, ids, labels):
+            logits = self.head(self.embed(ids)).tanh() * 2
+            return flat_loss(logits, labels), logits
+
+    model, twin = pair(Capped())
+    wrapped = nn.parallel.DistributedDataParallel(model, **{option: True})
+    for _ in range(2):
+        assert_same_step(wrapped, twin)
+        assert told(model) == FUSED
+    assert_same_step(wrapped, twin, lambda model: sum(each.square().mean() for each in model(IDS, LABELS)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_process_group")
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+@pytest.mark.parametrize("head_too", [False, True])
+def test_logits_outlive_the_weight_that_fsdp_frees(head_too):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, twin = pair(Plain())
+    for module in [model.head] * head_too + [model]:
+        fully_shard(module, mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+    for each in (model, twin):
+        loss, logits = each(IDS, LABELS)
+        assert each is twin or (told(model) == FUSED) != head_too
+        (loss + logits.square().mean()).backward()
+    assert_close([each.grad.full_tensor() for each in model.parameters()], [each.grad for each in twin.parameters()])

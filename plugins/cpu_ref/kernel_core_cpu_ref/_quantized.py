@@ -20,8 +20,8 @@ def quantized_linear(
     x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None = None, *, quantize_input: bool = False
 ) -> Tensor:
     """`quantize_input` permits a kernel to round `x`; the definition never does."""
-    wide = x.to(wide_dtype(x, bias))
-    return result(_product(wide, weight, bias, False), x)
+    rows = x.to(wide_dtype(x, bias)).unsqueeze(0).flatten(0, -2)
+    return result(_product(rows, weight, bias, False).view(*x.shape[:-1], weight.shape[0]), x)
 
 
 def outputs_of(weight: kc.QuantizedWeight, tile: int, count: int) -> kc.QuantizedWeight:
@@ -34,7 +34,7 @@ def outputs_of(weight: kc.QuantizedWeight, tile: int, count: int) -> kc.Quantize
 def _slices(weight: kc.QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     ranges = blocks(weight.codes.shape[0], TILE * weight.shape[1], _SLICE_ELEMENTS)
     if len(ranges) == 1:
-        yield slice(0, None), weight.dequantize(dtype)
+        yield slice(None), weight.dequantize(dtype)
         return
     for first, last in ranges:
         start, stop = first * TILE, min(last * TILE, weight.shape[0])
@@ -42,14 +42,12 @@ def _slices(weight: kc.QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[sl
 
 
 def _product(x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None, back: bool) -> Tensor:
-    """`x @ weight.T + bias`, or going `back`, `x @ weight`."""
+    """For a matrix: `x @ weight.T + bias`, or going `back`, `x @ weight`."""
     if records_gradients(x) and ordinary(x, *([] if bias is None else [bias])):
         out: Tensor = _Product.apply(x, weight, bias, back)  # type: ignore[no-untyped-call]
         return out
     if back:
-        return sum(
-            (x.narrow(-1, rows.start, part.shape[0]) @ part for rows, part in _slices(weight, x.dtype)), x.new_zeros(())
-        )
+        return sum((x[:, rows] @ part for rows, part in _slices(weight, x.dtype)), x.new_zeros(()))
     parts = [linear(x, part, None if bias is None else bias[rows]) for rows, part in _slices(weight, x.dtype)]
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
@@ -61,10 +59,10 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None, back: bool) -> Tensor:
         ctx.weight, ctx.back = weight, back
         ctx.save_for_backward(*(each for each in (weight.codes, weight.scales) if not each.is_inference()))
-        return _product(x, weight, bias, back).detach()  # a view could not be written to
+        return _product(x, weight, bias, back)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # raises if the codes have been written to
-        of_bias = grad.sum_to_size(grad.shape[-1:]) if ctx.needs_input_grad[2] else None
+        of_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         return _product(grad, ctx.weight, None, not ctx.back), None, of_bias, None
