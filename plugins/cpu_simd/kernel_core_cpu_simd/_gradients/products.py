@@ -34,8 +34,16 @@ def _named(found: Any, needs: Collection[str]) -> dict[str, Tensor]:
     return dict(zip(names, found if len(names) > 1 else [found], strict=True))
 
 
-def _bias_gradient(grad: Tensor) -> Tensor:
-    return torch.atleast_2d(grad).flatten(0, -2).sum(0, dtype=torch.float32)
+def _of_layer(
+    natives: Natives, grad: Tensor, x: Tensor | None, weight: Tensor, needs: Collection[str], scale: float = 1.0
+) -> dict[str, Tensor]:
+    """The gradients of `x @ weight.T * scale + bias`."""
+    if not needs:
+        return {}
+    x = x if "weight" in needs else None
+    transposed = x is not None and _is_transposed(weight)
+    found = _named(natives["linear_backward"](grad, weight, x, "x" in needs, "bias" in needs, transposed, scale), needs)
+    return found | {"weight": found["weight"].T} if transposed else found
 
 
 def _linear(natives: Natives) -> kc.Gradient:
@@ -44,20 +52,35 @@ def _linear(natives: Natives) -> kc.Gradient:
         return natives["linear" if few else "linear_forward"](x, weight, bias), _saved(x, weight)
 
     def backward(grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str]) -> dict[str, Tensor]:
-        (grad,), (x, weight), found = grads, saved, {}
+        (grad,), (x, weight) = grads, saved
         if weight is None:
-            return {"bias": _bias_gradient(grad)}
+            return {"bias": torch.atleast_2d(grad).flatten(0, -2).sum(0, dtype=torch.float32)}
         if "x" in needs and grad.numel() <= _FEW_ROWS_BACKWARD * grad.shape[-1]:
-            found["x"], needs = natives["linear"](grad, weight.T), {*needs} - {"x"}
-        if needs:
-            x = x if "weight" in needs else None
-            transposed = x is not None and _is_transposed(weight)
-            found |= _named(
-                natives["linear_backward"](grad, weight, x, "x" in needs, "bias" in needs, transposed), needs
-            )
-            if transposed:
-                found["weight"] = found["weight"].T
-        return found
+            return {"x": natives["linear"](grad, weight.T), **_of_layer(natives, grad, x, weight, {*needs} - {"x"})}
+        return _of_layer(natives, grad, x, weight, needs)
+
+    return kc.Gradient(forward, backward)
+
+
+def _low_rank_add(natives: Natives) -> kc.Gradient:
+    """Unlike its parts, it writes one wide tensor in each pass."""
+
+    def forward(
+        x: Tensor, down_weight: Tensor, up_weight: Tensor, residual: Tensor, scale: float = 1.0
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        inner = natives["linear_forward"](x, down_weight)
+        result = natives["linear_forward"](inner, up_weight, None, residual, scale)
+        return result, (*_saved(x, down_weight), inner if up_weight.requires_grad else None, up_weight)
+
+    def backward(
+        grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str], scale: float
+    ) -> dict[str, Tensor | None]:
+        x, down_weight, inner, up_weight = saved
+        of_down = [name for name, needed in (("x", "x" in needs), ("weight", "down_weight" in needs)) if needed]
+        of_up = [name for name, needed in (("x", of_down), ("weight", "up_weight" in needs)) if needed]
+        up = _of_layer(natives, grads[0], inner, up_weight, of_up, scale)
+        down = _of_layer(natives, up["x"], x, down_weight, of_down) if of_down else {}
+        return dict(x=down.get("x"), down_weight=down.get("weight"), up_weight=up.get("weight"), residual=grads[0])
 
     return kc.Gradient(forward, backward)
 
@@ -72,6 +95,48 @@ def _quantized_linear(natives: Natives) -> kc.Gradient:
         grads: Sequence[Tensor], saved: object, needs: Collection[str], weight: kc.QuantizedWeight
     ) -> dict[str, Tensor]:
         return _named(natives["quantized_linear_backward"](grads[0], weight, "x" in needs, "bias" in needs), needs)
+
+    return kc.Gradient(forward, backward)
+
+
+def _linear_cross_entropy(natives: Natives) -> kc.Gradient:
+    """The gradient of each row's loss for its x is made with the loss, which saves computing the logits again."""
+
+    def forward(
+        x: Tensor,
+        weight: Tensor | kc.QuantizedWeight,
+        target: Tensor,
+        bias: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        softcap: float | None = None,
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        options = ignore_index, reduction, softcap, x.requires_grad
+        loss, summaries, *slopes = natives["linear_cross_entropy_forward"](x, weight, target, bias, *options)
+        dense = weight if isinstance(weight, Tensor) else None
+        trains_head = any(each is not None and each.requires_grad for each in (dense, bias))
+        return loss, (target, *(slopes or [None]), *((summaries, x, dense, bias) if trains_head else ()))
+
+    def backward(
+        grads: Sequence[Tensor],
+        saved: Sequence[Any],
+        needs: Collection[str],
+        weight: kc.QuantizedWeight | None,
+        ignore_index: int,
+        reduction: str,
+        softcap: float | None,
+    ) -> dict[str, Tensor]:
+        target, slopes, *for_head = saved
+        kept = target.long() != ignore_index
+        grad = torch.where(kept, grads[0] / kept.sum() if reduction == "mean" else grads[0], 0)
+        found = {"x": slopes * grad[:, None]} if "x" in needs else {}
+        if rest := {*needs} - {"x"}:
+            summaries, x, dense, bias = for_head
+            head = x, weight if dense is None else dense, target, bias, ignore_index, softcap
+            native = natives["linear_cross_entropy_backward"]
+            found |= _named(native(grad, summaries, *head, "weight" in rest, "bias" in rest), rest)
+        return found
 
     return kc.Gradient(forward, backward)
 
@@ -120,4 +185,9 @@ def _backward_by_torch(grads: Sequence[Tensor], saved: Sequence[Any], needs: Col
 # For many rows, a weight that is not empty, and one dtype.
 LINEAR_BY_TORCH = kc.Gradient(_forward_by_torch, _backward_by_torch)
 
-GRADIENTS: dict[str, Passes] = {"linear": _linear, "quantized_linear": _quantized_linear}
+GRADIENTS: dict[str, Passes] = {
+    "linear": _linear,
+    "linear_cross_entropy": _linear_cross_entropy,
+    "low_rank_add": _low_rank_add,
+    "quantized_linear": _quantized_linear,
+}
