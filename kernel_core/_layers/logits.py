@@ -40,7 +40,7 @@ class Form:
         widens = result.dtype == torch.float32 and before.itemsize == 2
         if result.shape[-1:] != before.shape[-1:] or not (widens or result.dtype == before.dtype):
             return None
-        if op in _SAME or result.shape == before.shape and op is aten.slice.Tensor:
+        if op in _SAME or (result.shape == before.shape and op is aten.slice.Tensor):
             return self
         if op in _RESHAPES:
             return replace(self, rows=self.rows.reshape(result.shape[:-1]))
@@ -69,7 +69,7 @@ FOLLOWED = (*_SAME, *_RESHAPES, *_PICKS, aten.mul.Tensor, aten.div.Tensor, aten.
 class HeadCall:
     """A call of a linear layer, put off: its operands, and the grad mode, autocast and scope that it was made under.
 
-    The operands are new nodes of autograd's graph, so that a gradient may be asked of them without running a hook twice.
+    The operands are new nodes of autograd's graph, so that asking for their gradient runs nobody's hook twice.
     """
 
     def __init__(self, x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype, *, lent: bool) -> None:

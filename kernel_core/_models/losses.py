@@ -1,6 +1,7 @@
 """`fused_loss`: a model that tells its head when it is given labels, and a head that then puts its logits off."""
 
 import inspect
+import operator
 from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +16,17 @@ from .._layers.logits import HeadCall
 from .._layers.packed import PackedWeight, codes_of, frozen_floats_of
 from .._layers.replacement import Replacement, is_patched
 from .._layers.values import Matrix
-from .._torch import ORDINARY_TYPES, any_autocast, has_output_hooks, interception, is_sharded, not_plain_memory
+from .._torch import (
+    ORDINARY_TYPES,
+    any_autocast,
+    between_graphs,
+    has_output_hooks,
+    interception,
+    is_sharded,
+    may_break_graph,
+    not_plain_memory,
+    uncompiled,
+)
 from .._transformers.parts import adapters, declared_layers
 from .._transformers.recognition import holds_pretrained
 from ..stored import stored
@@ -40,15 +51,20 @@ class FusedLoss(Replacement):
         place = self._place
         if (args[place] if place is not None and place < len(args) else kwargs.get("labels")) is None:
             return self.own(*args, **kwargs)
-        if is_dynamo_compiling():
-            if not torch.compiler.is_exporting():
-                self._compiled = True
-            return self.own(*args, **kwargs)
+        if not is_dynamo_compiling():
+            return self._labelled(*args, **kwargs)
+        if may_break_graph():
+            return _labelled_between_graphs(self, *args, **kwargs)
+        if not torch.compiler.is_exporting():
+            self._compiled = True
+        return self.own(*args, **kwargs)
+
+    def _labelled(self, /, *args: Any, **kwargs: Any) -> Any:
         outer = _call.get()
         call = outer if outer and outer.is_open else LabelledCall()
         token = _call.set(call)
         try:
-            result = self.own(*args, **kwargs)
+            result = type(self.module).forward(self.module, *args, **kwargs)  # Dynamo would trace it anew for `own`
         finally:
             _call.reset(token)
             call.is_open = call is outer
@@ -57,7 +73,7 @@ class FusedLoss(Replacement):
 
     def obstacle(self) -> str | None:
         if self._compiled:
-            return "the last loss was not fused, since the call was compiled"
+            return "the last loss was not fused, since the call was compiled with fullgraph=True"
         if self._last is None or self._last.fused:
             return None
         return f"the last loss was not fused, since {self._last.obstacle or 'no logits of the head met cross_entropy'}"
@@ -69,6 +85,20 @@ class FusedLoss(Replacement):
         return f"the last loss was fused as linear_cross_entropy{also}"
 
 
+_labelled_between_graphs = between_graphs(FusedLoss._labelled)
+
+
+class _Labels:
+    # Dynamo does not look into a property that is written in C. It guards on the value, so each compiled call asks.
+    given = property(operator.call)
+
+    def __call__(self) -> bool:
+        return (call := _call.get()) is not None and call.is_open
+
+
+_labels = _Labels()
+
+
 @stored
 class Head(Linear):
     """One that is `skipped` runs its own code whenever it gives logits at once."""
@@ -78,12 +108,20 @@ class Head(Linear):
         self.skipped = skipped
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (call := _call.get()) and call.is_open:
-            put_off = self._put_off(call, args[0] if len(args) == 1 and not kwargs else None)
-            if isinstance(put_off, HeadCall):
-                return deferred(put_off, call)
-            call.note(put_off)
-        return self.own(*args, **kwargs) if self.skipped else super().run(*args, **kwargs)
+        if _labels.given and (not is_dynamo_compiling() or may_break_graph()):
+            logits = uncompiled(self._deferred, args[0] if len(args) == 1 and not kwargs else None)
+            if logits is not None:
+                return logits
+        return self.own(*args, **kwargs) if self.skipped else Linear.run(self, *args, **kwargs)
+
+    def _deferred(self, x: Any) -> Tensor | None:
+        call = _call.get()
+        assert call is not None
+        put_off = self._put_off(call, x)
+        if isinstance(put_off, HeadCall):
+            return deferred(put_off, call)
+        call.note(put_off)
+        return None
 
     def _put_off(self, call: LabelledCall, x: Any) -> HeadCall | str:
         """Or why it cannot be."""
@@ -148,9 +186,9 @@ def fusing(model: nn.Module, found: Found, skipped: Collection[nn.Module], *, as
     models = [FusedLoss(module) for module in heads if not is_patched(module)]
     if asked and not heads:
         raise ArgumentError(
-            f"kernelize: fused_loss=True, but {type(model).__name__} has no head that it could fuse. That is the linear "
-            "layer that get_output_embeddings() gives, or the last one of a plain module whose forward takes `labels`; "
-            "and nothing else may have replaced its forward."
+            f"kernelize: fused_loss=True, but {type(model).__name__} has no head that it could fuse. That is the "
+            "linear layer that get_output_embeddings() gives, or the last one of a plain module whose forward takes "
+            "`labels`; and nothing else may have replaced its forward."
         )
     if asked and not models:
         raise ArgumentError(

@@ -327,10 +327,22 @@ def test_a_model_without_a_head_is_refused(build):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_has_the_same_loss():
-    model, twin = pair(Plain())
-    assert_same_step(torch.compile(model, fullgraph=True, backend="aot_eager"), twin)
-    assert "compiled" in told(model)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_model_is_fused_where_its_graph_may_break(fullgraph):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    graphs, (model, twin) = [], pair(Plain())
+    compiled = torch.compile(model, fullgraph=fullgraph, backend=backend)
+    assert_same_step(compiled, twin)
+    assert "fullgraph=True" in told(model) if fullgraph else told(model) == FUSED
+    assert any("embedding" in each.code for each in graphs)
+    count = len(graphs)
+    assert_same_step(compiled, twin, lambda model: model(IDS, labels=LABELS)[1].square().mean())
+    assert len(graphs) == count
+    assert type(compiled(IDS)[1]) is torch.Tensor
 
 
 @pytest.mark.slow
