@@ -317,7 +317,7 @@ def may_break_graph() -> bool:
 
 def between_graphs(fn: _F) -> _F:
     """Dynamo breaks its graph at a call of this function, which runs as written. What it calls is compiled again."""
-    broken: _F = torch._disable_dynamo(fn, recursive=False)  # type: ignore[attr-defined]
+    broken: _F = torch._disable_dynamo(fn, recursive=False)  # type: ignore[attr-defined, assignment]
     return broken
 
 

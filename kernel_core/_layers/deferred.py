@@ -241,7 +241,7 @@ class DeferredLogits(Tensor):
     def untyped_storage(self) -> Any:
         return self._computed("untyped_storage").untyped_storage()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self._ordinary("DLPack").__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
