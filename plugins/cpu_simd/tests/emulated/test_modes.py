@@ -17,6 +17,7 @@ from kernel_core_cpu_simd import _kernels, _native
 import kernel_core as kc
 from kernel_core.testing import assert_conforms, assert_matches
 
+from .. import test_product_gradients as product_gradients
 from .. import test_products as products
 from ..test_attention import assert_generated_calls_match
 from ..test_attention_gradients import assert_generated_gradients_match
@@ -97,6 +98,7 @@ class Machines:
 def machines(request, tmp_path_factory):
     tests = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
     ops = {item.callspec.params.get("op", "rms_norm") for item in tests}
+    ops |= {"linear"} if "low_rank_add" in ops else set()  # its gradient is made of linear's passes
     machines = Machines(ops, tmp_path_factory.mktemp("binaries"))
     yield machines
     for process in machines.started:
@@ -164,9 +166,13 @@ def test_products_at_every_tile_size(machines, mode, op):
             products.test_quantized_linear_at_every_tile_and_group_size(native, bits, rounded)
         for bits, rows in product((8, 4), (1, 9)):
             products.test_extreme_codes_and_levels_are_summed_exactly(native, bits, rows)
+        for bits in (8, 4):
+            product_gradients.test_codes_at_every_tile_and_group_size(native, bits)
         return
     for layout in ("dense", "transposed"):
         getattr(products, f"test_{op}_at_every_tile_size")(native, layout)
+    if op == "linear":
+        product_gradients.test_dense_passes_at_every_tile_size(native)
     if op == "quantized_matmul":
         for rows, transposed in product((1, 9), (False, True)):
             products.test_int8_extremes_are_exact_for_few_rows_and_many(native, rows, transposed)
