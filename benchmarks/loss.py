@@ -12,8 +12,9 @@ from torch.nn import functional
 
 import kernel_core as kc
 
-from .harness import Contestant, describe_machine, machine, race, table
+from .harness import Contestant, describe_machine, machine, table
 from .memory import in_new_process, peak_of
+from .peers import positive, race_apart
 
 PLAIN = "torch"
 HEADS = ("float32", "kc.freeze", "int8", "int4")
@@ -64,7 +65,7 @@ def measure(size: Size, heads: Sequence[str], rounds: int) -> list[dict[str, Any
     steps = {name: stepper(size, name) for name in (PLAIN, *heads)}
     near = partial(_near, steps[PLAIN]())
     # Only int8 rounds the weight again.
-    seconds = race(
+    seconds = race_apart(
         {name: Contestant(step, partial(near, 2e-2 if name == "int8" else 1e-4)) for name, step in steps.items()},
         rounds,
     )
@@ -83,12 +84,12 @@ def measure(size: Size, heads: Sequence[str], rounds: int) -> list[dict[str, Any
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.loss", description=__doc__)
-    parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--classes", type=int, default=128_000)
-    parser.add_argument("--width", type=int, default=576)
+    parser.add_argument("--tokens", type=positive, default=4096)
+    parser.add_argument("--classes", type=positive, default=128_000)
+    parser.add_argument("--width", type=positive, default=576)
     parser.add_argument("--head", nargs="+", choices=HEADS, default=HEADS[:1])
     parser.add_argument("--trainable", action="store_true", help="the head needs a gradient too")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if args.trainable and {*args.head} != {"float32"}:
