@@ -157,7 +157,8 @@ def _forward_by_torch(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def _backward_by_torch(grads: Sequence[Tensor], saved: Sequence[Any], needs: Collection[str]) -> dict[str, Tensor]:
-    grad, (x, weight), found = grads[0].flatten(0, -2), saved, {}
+    grad, (x, weight) = grads[0].flatten(0, -2), saved
+    found: dict[str, Tensor] = {}
     x = x.flatten(0, -2) if "weight" in needs else None
     zero = None if weight is None else _zero_rows(grad)
     if zero is not None:
