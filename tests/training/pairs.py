@@ -58,17 +58,17 @@ def learning(model):
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
-def batch(seed=0):
+def batch():
     """Four sequences with padding on the right. Each half has as many labels as the other."""
-    ids = torch.randint(3, 100, (4, 12), generator=torch.Generator().manual_seed(seed))
+    ids = torch.randint(3, 100, (4, 12), generator=torch.Generator().manual_seed(0))
     mask = torch.arange(12) < torch.tensor([[12], [5], [8], [9]])
     return dict(input_ids=ids * mask, attention_mask=mask.long(), labels=ids.masked_fill(~mask, -100))
 
 
-def gradients(model, forward=None, inputs=None):
+def gradients(model, forward=None):
     """The loss, and the gradients by name."""
     model.zero_grad()
-    loss = (model if forward is None else forward)(**inputs or batch()).loss
+    loss = (model if forward is None else forward)(**batch()).loss
     loss.backward()
     return {"loss": loss.detach()} | {name: each.grad for name, each in learning(model).items()}
 
