@@ -12,10 +12,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from kernel_core_triton import _blas
 
 import kernel_core as kc
 
@@ -27,6 +29,7 @@ MEMORY_BOUND = {
     *("gated_backward", "rotate", "cross_entropy_forward", "cross_entropy_backward", "project"),
     "turn_and_store",
 }
+PRODUCTS = {"attend", "quantized_tiles", "quantized_tiles_backward", "quantized_product"}
 _FEW_LOADS = 32  # of single 16-bit values, such as a mask's
 
 
@@ -69,6 +72,7 @@ def stub_driver(arch: str) -> list[Any]:
         return launched[-1]
 
     triton.JITFunction.run = noting
+    _blas.multiply_into = lambda *_: None  # type: ignore[assignment]  # a head's products would take minutes here
     os.environ["KERNEL_CORE_GPU_CHECK"] = "debug"
     return launched
 
@@ -163,6 +167,13 @@ def _extras(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
             x=fixed(1, 3072), weight=turned(768, 3072), residual=fixed(1, 768), bias=fixed(768)
         ),
         "quantized_linear of 4096 x 4096": dict(x=fixed(1, 4096), weight=kc.QuantizedSpec((4096, 4096), 4)),
+        "linear_cross_entropy of GPT-2, with a bias and a soft cap": dict(
+            x=spec(1024, 768),
+            weight=fixed(50_257, 768),
+            target=kc.TensorSpec((1024,), dtype=torch.int64),
+            bias=spec(50_257),
+            softcap=30.0,
+        ),
         "cached_attention of Gemma 3": dict(
             q=fixed(1, 4, 1, 256),
             **dict.fromkeys("kv", fixed(1, 1, 1, 256)),
@@ -182,19 +193,30 @@ def _extras(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
         yield f"{str(dtype).removeprefix('torch.')} {label}", models.Workload(label.split()[0], label, specs)
 
 
+def _short_training(dtype: torch.dtype) -> Iterator[tuple[str, models.Workload]]:
+    """The tiles and formats of quantized layers that the models' training leaves out."""
+    prefix, target = f"{str(dtype).removeprefix('torch.')} short", kc.TensorSpec((48,), dtype=torch.int64)
+    for rows, bits in product((16, 48), (4, 8)):
+        x = kc.TensorSpec((rows, 576), dtype=dtype, requires_grad=True)
+        layer = dict(x=x, weight=kc.QuantizedSpec((49_152, 576), bits))
+        yield f"{prefix} quantized_linear int{bits}, {rows} rows", models.Workload("quantized_linear", "", layer)
+    yield f"{prefix} linear_cross_entropy int8", models.Workload("linear_cross_entropy", "", dict(layer, target=target))
+
+
 def matrix(*, everything: bool) -> Iterator[tuple[str, models.Workload]]:
     """Every model in every dtype or, by default, enough of them to reach each kernel and each kind of tile."""
     if everything:
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             yield from (step for model in models.MODELS for step in _steps(model, dtype))
             yield from _extras(dtype)
+            yield from _short_training(dtype)
         return
     yield from _steps(models.LLAMA_3, torch.bfloat16)
     yield from _extras(torch.bfloat16)
     for model, dtype, wanted in (
         (models.GEMMA_2, torch.bfloat16, "(decode|prefill) attention|gated"),
         (models.SMOL, torch.float16, "(decode|prefill) (attention|quantized_linear int4)|training rms"),
-        (models.SMOL, torch.float32, "prefill (attention with|quantized_linear int4|quantized_matmul float)"),
+        (models.SMOL, torch.float32, "prefill (attention with|quantized_matmul float)|training quantized_linear int4"),
     ):
         yield from (step for step in _steps(model, dtype) if re.search(wanted, step[0]))
 
@@ -203,7 +225,7 @@ def faults(binary: Binary, workload: models.Workload, arch: str) -> list[str]:
     first = next(iter(workload.specs.values()))
     # Rows of an odd width, such as GPT-2's vocabulary, do not start at multiples of 16 bytes.
     needs_wide = binary.name in MEMORY_BOUND and first.shape[-1] % 16 == 0
-    needs_matrix = binary.name in ("attend", "quantized_tiles", "quantized_product") and first.dtype != torch.float32
+    needs_matrix = binary.name in PRODUCTS and first.dtype != torch.float32
     found = {
         "spills registers": binary.spilled,
         "needs too much shared memory": binary.shared > cards.target_for(arch).tuning.shared_memory,

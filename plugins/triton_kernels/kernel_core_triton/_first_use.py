@@ -35,7 +35,8 @@ def check(
     from kernel_core.testing import assert_matches
 
     # On a card of one processor, a small call loops as a large one does.
-    target, saves, wanted = replace(passes[0].target, processors=1), len(passes) > 1, _kinds(passes)
+    target = replace(passes[0].target, processors=1, checking=True)
+    saves, wanted = len(passes) > 1, _kinds(passes)
     draft = partial(launchers.passes, target, saves=saves, like=passes[0])
     probe = shrunk(op, given, lambda call: _kinds(draft(call)) == wanted)
     built = dict(zip([launch.kind() for each in passes for launch in each.launches], binaries, strict=True))
@@ -58,15 +59,16 @@ def check(
             raise Mismatch(f"it disagreed with the reference when first used on {target.arch}: {error}") from None
 
 
-def _kinds(drafts: Sequence[Draft]) -> list[list[Hashable]]:
-    return [[*map(Launch.kind, each.launches), *each.library_kernels] for each in drafts]
+def _kinds(drafts: Sequence[Draft]) -> list[set[Hashable]]:
+    """A call that works in chunks launches a binary again and again."""
+    return [{*map(Launch.kind, each.launches), *each.library_kernels} for each in drafts]
 
 
 def _launched(
     launchers: Launchers, first: Draft, call: dict[str, Any], needs: Collection[str], saves: bool,
     built: Mapping[Hashable, Any],
 ) -> tuple[Any, Mapping[str, Tensor]]:  # fmt: skip
-    given, device = layouts_of(call), next(iter(call.values())).device
+    device = next(iter(call.values())).device
 
     def plan(draft: Draft, parameters: Iterable[str]) -> Plan:
         return plan_for(draft, [built[each.kind()] for each in draft.launches], device, parameters)
@@ -77,8 +79,9 @@ def _launched(
             result = forward(**call)
         return result, _by_autograd(result, call, needs)
     result, saved = forward(**call)
-    grads = _incoming(result)
-    found = plan(*launchers.backward(first.target, grads, saved, needs=needs, **options(given)))(*grads, *saved)
+    grads, named = _incoming(result), options(call)
+    backward, names = launchers.backward(first.target, grads, saved, needs=needs, **named)
+    found = plan(backward, [*names, *named])(*grads, *saved, **named)
     return result, {name: found[name] for name in needs}
 
 
