@@ -63,7 +63,7 @@ def saved_by(fn, *arguments, **options):
     return {each.untyped_storage().data_ptr() for each in saved}
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [each for each in OPS if each != "softmax"])
 def test_nothing_but_the_inputs_is_saved(op, backend):
     arguments = calls(5, 40, torch.bfloat16)[op]
     assert saved_by(getattr(kc.ops, op), *arguments, backend=backend) == {each.data_ptr() for each in arguments}

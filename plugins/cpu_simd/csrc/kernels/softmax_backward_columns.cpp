@@ -5,7 +5,7 @@
 namespace kc {
 namespace {
 
-constexpr int64_t kWidest = 256, kRowsInFloat = 64;
+constexpr int64_t kWidest = 512, kRowsInFloat = 64;
 
 // The panel's rows are one whole softmax for each of its columns.
 void differentiate(const Panel& panel, const View& grad, const View& result, const View& out) {
@@ -43,11 +43,14 @@ void softmax_backward_columns(Call& call) {
   call.require_shape(grad, 3, result.shape);
   const View out = call.output_like(result);
   if (!out.numel) return;
-  const int64_t length = out.shape[1], columns = out.shape[2], panels = ceil_div(columns, kWidest);
+  const int64_t length = out.shape[1], columns = out.shape[2];
+  // An even number of equal panels lets two threads share even one matrix.
+  const int64_t step = ceil_div(ceil_div(columns, 2 * ceil_div(columns, 2 * kWidest)), 64) * 64;
+  const int64_t panels = ceil_div(columns, step);
   parallel_for(out.shape[0] * panels, 3.0 * out.numel, [&](int64_t begin, int64_t end, Arena&) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t first = task % panels * kWidest, row = task / panels * length;
-      differentiate({first, smaller(kWidest, columns - first), row, row + length}, grad, result, out);
+      const int64_t first = task % panels * step, row = task / panels * length;
+      differentiate({first, smaller(step, columns - first), row, row + length}, grad, result, out);
     }
   });
 }

@@ -1,4 +1,4 @@
-"""Gradients of the ops that treat each row by itself. They save only inputs, and compute the rest again."""
+"""Gradients of the ops that treat each row by itself. All but softmax save only their inputs."""
 
 from collections.abc import Sequence, Set
 from math import prod
@@ -86,17 +86,17 @@ def _rope(natives: Natives) -> kc.Gradient:
 
 def _softmax(natives: Natives) -> kc.Gradient:
     def forward(x: Tensor, dim: int = -1) -> _Forward:
-        return natives["softmax"](x, dim), (x,)
+        result = natives["softmax"](x, dim)
+        return result, (result,)  # a product with it keeps it anyway, and making it again is slower than torch
 
     def backward(grads: _Grads, saved: Any, needs: Set[str], dim: int) -> _Found:
-        (grad,), (x,) = grads, saved
+        (grad,), (result,) = grads, saved
         if dim == -1:
-            return {"x": natives["softmax_backward"](grad, x)}
-        if (inner := prod(x.shape[dim + 1 :])) < _NARROWEST_COLUMNS:
-            return {"x": natives["softmax_backward"](grad.movedim(dim, -1), x.movedim(dim, -1)).movedim(-1, dim)}
-        shape = prod(x.shape[:dim]), x.shape[dim], inner
-        found = natives["softmax_backward_columns"](grad.reshape(shape), natives["softmax"](x, dim).view(shape))
-        return {"x": found.view(x.shape)}
+            return {"x": natives["softmax_backward"](grad, result)}
+        if (inner := prod(result.shape[dim + 1 :])) < _NARROWEST_COLUMNS:
+            return {"x": natives["softmax_backward"](grad.movedim(dim, -1), result.movedim(dim, -1)).movedim(-1, dim)}
+        shape = prod(result.shape[:dim]), result.shape[dim], inner
+        return {"x": natives["softmax_backward_columns"](grad.reshape(shape), result.view(shape)).view(result.shape)}
 
     return kc.Gradient(forward, backward)
 
