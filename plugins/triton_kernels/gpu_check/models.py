@@ -85,12 +85,14 @@ def workloads(
     yield of("linear", x=x, weight=spec((model.inner, model.width)))
     for bits in (4, 8):
         yield of("quantized_linear", f"int{bits}", x=x, weight=kc.QuantizedSpec((model.inner, model.width), bits))
+    head, rows = (model.vocabulary, model.width), spec((tokens, model.width))
     if training:
-        head = model.vocabulary, model.width
         for label, weight in {"trained": spec(head), "frozen": fixed(head), "int4": kc.QuantizedSpec(head, 4)}.items():
-            yield of("linear_cross_entropy", label, x=spec((tokens, model.width)), weight=weight, target=target)
+            yield of("linear_cross_entropy", label, x=rows, weight=weight, target=target)
         yield of("attention", **attending)
         return
+    if tokens == keys:  # a whole text is scored
+        yield of("linear_cross_entropy", x=rows, weight=fixed(head), target=target)
     attending |= dict(window=model.window, softcap=model.softcap)
     yield of("attention", **attending)
     yield of("attention", "with a mask", **attending, mask=kc.TensorSpec((1, 1, tokens, keys), dtype=torch.bool))
