@@ -19,9 +19,9 @@ from .peers import paragraphs, positive
 from .quantizing import real_text
 
 MODEL, STOCK = "HuggingFaceTB/SmolLM2-135M-Instruct", "stock"
-WIDTHS = ("float32", "int8", "int4")
+WIDTHS: dict[str, Any] = {"float32": None, "int8": "int8", "int4": "int4"}
 WAYS = (STOCK, *(width + loss for width in WIDTHS for loss in ("", ", fused loss")))
-ADAPTED = {"all": "all-linear", "qv": ["q_proj", "v_proj"]}
+ADAPTED: dict[str, Any] = {"all": "all-linear", "qv": ["q_proj", "v_proj"]}
 BATCH, LONGEST, RANK, STEPS = 4, 128, 16, 50
 # The distance of the adapters' gradients from the stock ones, over their length, beyond which a step is wrong.
 BOUNDS = {"float32": 1e-3, "int8": 0.25, "int4": 1.0}
@@ -33,7 +33,7 @@ def adapted(way: str, targets: str = "all", **settings: int) -> Any:
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False, **settings)
     if way != STOCK:
         width, _, fused = way.partition(", ")
-        kc.kernelize(model, quantize=None if width == "float32" else width, fused_loss=bool(fused))
+        kc.kernelize(model, quantize=WIDTHS[width], fused_loss=bool(fused))
     torch.manual_seed(0)
     config = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=ADAPTED[targets], task_type="CAUSAL_LM")
     return get_peft_model(model, config).train()
@@ -61,7 +61,7 @@ class Training:
         return float(loss.detach())
 
     def verify(self, stock: "Training", bound: float, loss: object) -> None:
-        ours, theirs = (torch.cat([each.grad.flatten() for each in one.learning]) for one in (self, stock))  # type: ignore[union-attr]
+        ours, theirs = (torch.cat([each.grad.flatten() for each in one.learning]) for one in (self, stock))
         distance = float((ours - theirs).norm() / theirs.norm())
         assert distance < bound, f"the gradients are {distance:.2g} of their length from the stock ones"
 

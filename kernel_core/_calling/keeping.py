@@ -49,7 +49,7 @@ class Keeper:
             return partial(_detached, self._once(tensor))
         for whole in self._sourced if is_plain_memory(tensor) else ():
             if tensor.untyped_storage() is whole.untyped_storage() and tensor.dtype == whole.dtype:
-                start = tensor.storage_offset() - whole.storage_offset()
+                start = int(tensor.storage_offset() - whole.storage_offset())
                 return partial(_part, self._once(whole), tensor.shape, tensor.stride(), start)
         return self._saved(tensor.detach())
 

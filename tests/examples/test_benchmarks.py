@@ -159,6 +159,16 @@ def test_every_way_of_training_gives_the_stock_gradients_and_is_timed(bench):
     assert min(seconds.values()) > 0
 
 
+def test_lora_follows_the_stock_loss_and_keeps_less(bench, checkpoint, monkeypatch):
+    lora = bench("lora")
+    monkeypatch.setattr(lora, "WAYS", ("stock", "float32, fused loss"))
+    monkeypatch.setattr(lora, "LONGEST", 16)
+    stock, ours = lora.curves("all", 3, num_hidden_layers=2)
+    assert ours["losses"] == pytest.approx(stock["losses"], abs=1e-3)
+    stock, ours = lora.steps("all", 1, num_hidden_layers=2)
+    assert 0 < ours["megabytes"] < stock["megabytes"] / 2
+
+
 def test_the_hosts_time_is_measured_beside_another_checkout(root):
     found = run(root, "benchmarks.gpu_host", "--peer", root, "--layers", "1", "--rounds", "1")["microseconds"]
     assert found["rms_norm"].keys() == {"ours", "peer"}

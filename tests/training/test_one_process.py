@@ -38,6 +38,21 @@ def test_so_they_are_with_layer_norms_and_biases():
     assert_near(found, gradients(stock), allowed)
 
 
+@pytest.mark.parametrize("kind", ["lora", "int4"])
+def test_a_layer_keeps_only_what_is_costly_to_compute_again(kind):
+    def kept(layers, length):
+        model = pair(kind, fused_loss=True, num_hidden_layers=layers).ours
+        ids, storages = torch.arange(length)[None] % 100, []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: storages.append(each.untyped_storage()), id):
+            model(input_ids=ids, labels=ids)
+        weights = {each.untyped_storage().data_ptr() for each in model.state_dict().values()}
+        return sum({each.data_ptr(): each.nbytes() for each in storages if each.data_ptr() not in weights}.values())
+
+    floats = dict(norms=2 * 64, q=64, k=32, v=32, attended=64, gate=96, up=96, adapters=7 * 4)
+    assert kept(3, 32) - (short := kept(2, 32)) == 32 * 4 * sum(floats.values())
+    assert kept(2, 320) <= 10 * short
+
+
 @each_setup
 def test_under_autocast(kind, fused_loss):
     stock, ours, ops, allowed = pair(kind, fused_loss=fused_loss)
