@@ -72,7 +72,7 @@ def stub_driver(arch: str) -> list[Any]:
         return launched[-1]
 
     triton.JITFunction.run = noting
-    _blas.multiply_into = lambda *_: None  # type: ignore[assignment]  # a head's products would take minutes here
+    _blas.multiply_into = lambda *_: None  # a head's products would take minutes here
     os.environ["KERNEL_CORE_GPU_CHECK"] = "debug"
     return launched
 
