@@ -178,7 +178,7 @@ def test_modes_that_the_code_sets_itself_are_kept(graphs):
 
     with torch.enable_grad():
         x, weight = torch.randn(3, 8), torch.randn(4, 8, requires_grad=True)
-        assert ran(compiled := ours(function), function, x, weight) == {"rms_norm": "cpu_simd"}
+        assert ran(compiled := ours(function), function, x, weight) == {"rms_norm": "cpu_simd", "linear": "cpu_simd"}
         assert [each.requires_grad for each in compiled(x, weight)] == [True, False, True]
 
 
@@ -201,7 +201,8 @@ def test_training_reaches_a_kernel_that_has_a_gradient(gpt, graphs, add_backend)
         found, expected = (
             torch.autograd.grad(each(tokens).square().sum(), list(model.parameters())) for each in (ours(model), model)
         )
-    assert {(each.op, each.backend) for each in trace.records} == {("rms_norm", "acme")}
+    served = {(each.op, each.backend) for each in trace.records}
+    assert served == {("rms_norm", "acme"), ("linear", "cpu_simd"), ("attention", "cpu_simd")}
     assert_close(found, expected, **CLOSE)
 
 
