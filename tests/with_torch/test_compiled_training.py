@@ -1,5 +1,6 @@
 import gc
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -96,15 +97,19 @@ def test_strict_mode_registries_and_profiles_hold(add_backend, ran, tmp_path):
 
 
 def test_the_reference_is_inlined_until_the_program_steers(monkeypatch, ran):
+    @kc.define_op("training::shares")  # no plugin has a gradient for it
+    def shares(x: Tensor) -> Tensor:
+        return x.softmax(-1)
+
     monkeypatch.setattr(_cache, "training", _cache.Training())
     graphs = []
-    fast = compiled(lambda x: kc.ops.softmax(x), lambda graph, inputs: graphs.append(graph.code) or graph)
+    fast = compiled(lambda x: shares(x), lambda graph, inputs: graphs.append(graph.code) or graph)
     x = torch.rand(4, requires_grad=True)
     fast(x)
-    assert ran(fast, x) == ["cpu_ref/torch"]
+    assert ran(fast, x) == [kc.explain("training::shares", x).chosen.id]
     assert _cache.training.may_inline
     for kernel in (cube("input"), cube("output")):
-        with kc.use(kernels=[kernel]):
+        with kc.use(kernels=[replace(kernel, op="training::shares")]):
             assert_close(fast(x), x**3)
     assert_close(fast(x), x.softmax(-1))
     assert ["kernel_core" in each for each in graphs] == [False, True]
