@@ -39,8 +39,6 @@ def _slack(arguments: Arguments, dtype: torch.dtype) -> torch.Tensor | float:
         return 0.0
     logits = (x @ weight + (0 if bias is None else bias)).abs()
     errors = dot_product_slack(x, weight, dtype) + arithmetic_step(dtype) * (logits + (arguments["softcap"] or 0))
-    if dtype.itemsize == 2:  # a kernel may round the logits, as a model's own head does, and a dequantized weight
-        errors = errors + torch.finfo(dtype).eps / 2 * (logits + (x.square() @ weight.square()).sqrt())
     return reduced_slack(2 * errors.nan_to_num(0, 0, 0).amax(-1), arguments["reduction"])
 
 
