@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
@@ -66,10 +66,13 @@ class Training:
         assert distance < bound, f"the gradients are {distance:.2g} of their length from the stock ones"
 
 
-def steps(targets: str, rounds: int, **settings: int) -> Iterator[dict[str, Any]]:
+def steps(ways: Sequence[str], targets: str, rounds: int, padded: bool, **settings: int) -> Iterator[dict[str, Any]]:
     """On the batch with the median share of padding. The learning rate is zero, so each turn does the same work."""
     batch = sorted(padded_batches(STEPS), key=lambda each: float(each["attention_mask"].float().mean()))[STEPS // 2]
-    trainings = {way: Training(adapted(way, targets, **settings), 0.0) for way in WAYS}
+    if not padded:
+        ids = real_text(MODEL, batch["labels"].numel()).view_as(batch["labels"])
+        batch = dict(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids)
+    trainings = {way: Training(adapted(way, targets, **settings), 0.0) for way in ways}
     contestants = {
         way: Contestant(
             partial(each.step, batch), partial(each.verify, trainings[STOCK], BOUNDS.get(way.split(",")[0], 1.0))
@@ -82,9 +85,9 @@ def steps(targets: str, rounds: int, **settings: int) -> Iterator[dict[str, Any]
         yield dict(way=way, seconds=seconds, megabytes=kept / 1e6, shape=list(mask.shape), real=int(mask.sum()))
 
 
-def curves(targets: str, count: int, **settings: int) -> Iterator[dict[str, Any]]:
+def curves(ways: Sequence[str], targets: str, count: int, **settings: int) -> Iterator[dict[str, Any]]:
     batches = padded_batches(count)
-    for way in (STOCK, *(each for each in WAYS if "fused" in each)):
+    for way in ways:
         training = Training(adapted(way, targets, **settings), 2e-4)
         yield dict(way=way, losses=[training.step(each) for each in batches])
 
@@ -95,8 +98,8 @@ def _peak(way: str, targets: str, length: int, settings: Mapping[str, int]) -> f
     return peak_of(partial(training.step, dict(input_ids=ids, labels=ids))) / 1e6
 
 
-def growth(targets: str, length: int, **settings: int) -> Iterator[dict[str, Any]]:
-    for way in (STOCK, "float32, fused loss", "int4, fused loss"):
+def growth(ways: Sequence[str], targets: str, length: int, **settings: int) -> Iterator[dict[str, Any]]:
+    for way in ways:
         peaks = [in_new_process(_peak, way, targets, each, settings) for each in (length, 10 * length)]
         yield dict(way=way, tokens=[length, 10 * length], megabytes=peaks)
 
@@ -136,16 +139,24 @@ def _growth_table(rows: list[dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lora", description=__doc__)
     parser.add_argument("--part", nargs="+", choices=("step", "curve", "growth"), default=("step", "curve", "growth"))
+    parser.add_argument(
+        "--way", nargs="+", choices=WAYS[1:], help="by default, those with the fused loss; a step has all"
+    )
+    parser.add_argument("--unpadded", action="store_true", help="time a step on a batch of the same shape that is full")
     parser.add_argument("--targets", choices=list(ADAPTED), default="all", help="the layers that get adapters")
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--steps", type=int, choices=range(1, STEPS + 1), default=STEPS, metavar=f"1..{STEPS}")
     parser.add_argument("--length", type=int, choices=range(8, 513), default=512, metavar="8..512")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    ways = [STOCK, *(options.way or [each for each in WAYS if "fused" in each])]
     parts = {
-        "step": (steps(options.targets, options.rounds), _steps_table),
-        "curve": (curves(options.targets, options.steps), _curves_table),
-        "growth": (growth(options.targets, options.length), _growth_table),
+        "step": (
+            steps(ways if options.way else WAYS, options.targets, options.rounds, not options.unpadded),
+            _steps_table,
+        ),
+        "curve": (curves(ways, options.targets, options.steps), _curves_table),
+        "growth": (growth(ways, options.targets, options.length), _growth_table),
     }
     results = {name: list(parts[name][0]) for name in options.part}
     if options.json:

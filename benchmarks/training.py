@@ -11,18 +11,14 @@ import torch
 import transformers
 
 import kernel_core as kc
-from kernel_core import _cache
 
 from .harness import Contestant, describe_machine, machine, race, table
 
 SMOLLM2 = dict(hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3)
 
 
-def step(model: torch.nn.Module, forward: Callable[..., Any], ids: torch.Tensor, steered: bool) -> list[torch.Tensor]:
-    # Unlike a program's steering, this can be taken back, so that both graphs can take turns.
-    _cache.training.steer(step, holds=steered)
+def step(model: torch.nn.Module, forward: Callable[..., Any], ids: torch.Tensor) -> list[torch.Tensor]:
     loss = forward(ids).logits.square().mean()
-    _cache.training.steer(step, holds=False)
     return list(torch.autograd.grad(loss, list(model.parameters())))
 
 
@@ -33,11 +29,10 @@ def measure(layers: int, tokens: int, rounds: int, backend: str = "inductor") ->
     ours, ids = kc.kernelize(copy.deepcopy(stock)), torch.randint(1000, (2, tokens // 2))
     compiled = partial(torch.compile, fullgraph=True, backend=backend)
     runs = {
-        "stock": partial(step, stock, stock, ids, False),
-        "kernelized": partial(step, ours, ours, ids, False),
-        "stock, compiled": partial(step, stock, compiled(stock), ids, False),
-        "kernelized, compiled": partial(step, ours, compiled(ours), ids, False),
-        "kernelized, compiled, with opaque ops": partial(step, ours, compiled(ours), ids, True),
+        "stock": partial(step, stock, stock, ids),
+        "kernelized": partial(step, ours, ours, ids),
+        "stock, compiled": partial(step, stock, compiled(stock), ids),
+        "kernelized, compiled": partial(step, ours, compiled(ours), ids),
     }
     verify = partial(torch.testing.assert_close, expected=runs["stock"]())
     return race({name: Contestant(run, verify) for name, run in runs.items()}, rounds)

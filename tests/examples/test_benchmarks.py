@@ -155,17 +155,16 @@ def test_quantizing_reports_perplexity_and_size_for_each_width(bench):
 
 def test_every_way_of_training_gives_the_stock_gradients_and_is_timed(bench):
     seconds = bench("training").measure(layers=1, tokens=8, rounds=1, backend="aot_eager")
-    assert len(seconds) == 5
+    assert len(seconds) == 4
     assert min(seconds.values()) > 0
 
 
 def test_lora_follows_the_stock_loss_and_keeps_less(bench, checkpoint, monkeypatch):
-    lora = bench("lora")
-    monkeypatch.setattr(lora, "WAYS", ("stock", "float32, fused loss"))
+    lora, ways = bench("lora"), ["stock", "float32, fused loss"]
     monkeypatch.setattr(lora, "LONGEST", 16)
-    stock, ours = lora.curves("all", 3, num_hidden_layers=2)
+    stock, ours = lora.curves(ways, "all", 3, num_hidden_layers=2)
     assert ours["losses"] == pytest.approx(stock["losses"], abs=1e-3)
-    stock, ours = lora.steps("all", 1, num_hidden_layers=2)
+    stock, ours = lora.steps(ways, "all", 1, padded=True, num_hidden_layers=2)
     assert 0 < ours["megabytes"] < stock["megabytes"] / 2
 
 
