@@ -196,6 +196,14 @@ def test_a_confident_rows_gradient_keeps_its_digits():
     assert_close(*gradients(lambda x: kc.ops.linear_cross_entropy(x, weight, target), None, x), expected)
 
 
+def test_a_loss_scale_keeps_a_confident_rows_gradient_in_float16():
+    torch.manual_seed(0)
+    weight, target = functional.normalize(torch.randn(2000, 256)).half(), torch.tensor([3, 1999])
+    x, scale = 24 * weight[target], torch.tensor(2.0**20)
+    (expected,) = gradients(lambda x: loss_of_each_row(x, weight.double(), None, target).mean(), scale, x.double())
+    assert_close(*gradients(lambda x: kc.ops.linear_cross_entropy(x, weight, target), scale, x), expected)
+
+
 def test_no_bit_depends_on_the_number_of_threads():
     inputs, target = (torch.randn(200, 400), torch.randn(1700, 400) / 20, torch.randn(1700)), torch.arange(200)
     before, found = torch.get_num_threads(), []

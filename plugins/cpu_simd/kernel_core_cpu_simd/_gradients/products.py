@@ -113,7 +113,9 @@ def _linear_cross_entropy(natives: Natives) -> kc.Gradient:
         softcap: float | None = None,
     ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         options = ignore_index, reduction, softcap, x.requires_grad
-        loss, summaries, *slopes = natives["linear_cross_entropy_forward"](x, weight, target, bias, *options)
+        # The slopes have the dtype of the rows. No loss scale has reached them yet, so in float16 they would underflow.
+        rows = x.float() if x.requires_grad and x.dtype == torch.float16 else x
+        loss, summaries, *slopes = natives["linear_cross_entropy_forward"](rows, weight, target, bias, *options)
         dense = weight if isinstance(weight, Tensor) else None
         trains_head = any(each is not None and each.requires_grad for each in (dense, bias))
         return loss, (target, *(slopes or [None]), *((summaries, x, dense, bias) if trains_head else ()))
