@@ -36,6 +36,7 @@ def _wide_product(
 ) -> torch.Tensor:
     """Torch has this one only for GPUs."""
     assert (left.dtype, out.dtype, out.shape) == (right.dtype, out_dtype, (len(left), right.shape[1]))
+    assert not (left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation)
     return out.copy_(left.to(out_dtype) @ right.to(out_dtype))
 
 

@@ -132,6 +132,8 @@ def _wide_product(rows: Tensor, weight: Tensor) -> Tensor:
 def multiply_into(out: Tensor, left: Tensor, right: Tensor, factor: Tensor | float | None, exact: bool) -> None:
     """`left @ right * factor`, summed in float32. Without a factor, `out` is float32. `exact` rules TF32 out."""
     sums = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    if left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        left, right = left.float(), right.float()  # torch then refuses to give their product in float32
     if left.dtype != torch.float32:
         torch.mm(left, right, out_dtype=torch.float32, out=sums)
     elif exact:

@@ -289,6 +289,32 @@ def test_float16_keeps_the_gradients_of_unlikely_classes_under_a_loss_scale(scal
     torch.testing.assert_close(found[20:], expected[20:], rtol=0, atol=4e-3 * float(expected[20:].abs().max()))
 
 
+@pytest.mark.parametrize("bits", [0, 8])
+def test_float16_keeps_the_gradient_of_x_under_a_loss_scale_however_small_it_is_without(bits):
+    weight, target = torch.randn(37, 24) / 100, torch.full((9,), 5)
+    bias = torch.zeros(37).index_fill(0, target, 11.5)  # the model is sure, and right
+    given = dict(x=torch.randn(9, 24).half(), weight=kc.quantize(weight, 8) if bits else weight.half(), bias=bias)
+    found, expected = (
+        head_gradients(dict(given, target=target), ["x"], torch.tensor(2.0**16), each)[1] for each in (GPU, "cpu_ref")
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1.5e-3 * float(expected.abs().max()))
+
+
+def test_a_head_trains_where_torch_may_accumulate_in_float16():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        assert_head_right(head_call(0, torch.float16), ["x", "weight"], torch.ones(()), 4e-3)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+def test_a_chunk_of_one_row_raises_no_alarm_on_first_use(monkeypatch):
+    monkeypatch.setenv(_failures.VARIABLE, "1")
+    (kernel,) = declare_kernels("linear_cross_entropy", lambda _: cards.target_for(GPU), "blas", {})
+    given = head_call(4, rows=17)  # the check cuts them in two, after 16
+    assert_matches("linear_cross_entropy", kernel.fn(**given), **given)
+
+
 @pytest.mark.parametrize(
     ("op", "rows"), [("quantized_linear", 2), ("quantized_linear", 9), ("linear_cross_entropy", 9)]
 )

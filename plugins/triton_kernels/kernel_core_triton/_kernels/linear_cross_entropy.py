@@ -74,13 +74,14 @@ def _tile(draft: Draft, x: Buffer) -> Tile:
     return quantized_linear.tile_of(draft, x.dtype, _SHORTEST)
 
 
-def _logits(draft: Draft, space: Buffer, x: Buffer, weight: Weight) -> Buffer:
+def _logits(draft: Draft, space: Buffer, x: Buffer, weight: Weight, whole: Buffer | None = None) -> Buffer:
     """In float32, without the bias. Rows are padded to 16 classes, so that an odd vocabulary is aligned too."""
     classes, inputs = weight.shape
     logits = draft.viewed(space, (x.shape[0], _rounded_up(classes)))
     if isinstance(weight, Codes):
         tile, padded = _tile(draft, x), replace(weight, shape=(logits.shape[1], inputs))
-        quantized_linear.multiply(draft, tile, x, padded, None, logits, exact=True)  # the loss has float32's tolerance
+        # Exact, since the loss has float32's tolerance.
+        quantized_linear.multiply(draft, tile, x, padded, None, logits, exact=True, whole=whole)
     else:
         _multiply(draft, _unpadded(draft, logits, classes), x, _transposed(draft, weight))
     return logits
@@ -92,7 +93,8 @@ def _forward(
     """The result, a mean's count and, to `keep`, each row's statistics and its `slopes`: its own loss's gradient."""
     (rows, inputs), width = x.shape, _rounded_up(loss.classes)
     losses, statistics = draft.new((rows,)), draft.new((rows, 2)) if keep else None
-    slopes = draft.new_like(x) if keep and x.requires_grad else None
+    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # slopes would underflow, before any loss scale
+    slopes = draft.new(x.shape, dtype) if keep and x.requires_grad else None
     (x, weight), chunks = _of_one_dtype(draft, x, weight), _chunks(draft, rows, width)
     longest = max(map(len, chunks), default=0)
     space = draft.new((longest, width))
@@ -105,7 +107,7 @@ def _forward(
         shares = draft.new((splits, longest, inputs))
 
     for chunk in chunks:
-        logits, labels = _logits(draft, space, draft.sliced(x, chunk), weight), draft.sliced(target, chunk)
+        logits, labels = _logits(draft, space, draft.sliced(x, chunk), weight, x), draft.sliced(target, chunk)
         own_statistics = statistics and draft.sliced(statistics, chunk)
         loss.of_rows(draft, logits, labels, draft.sliced(losses, chunk), own_statistics)
         if not (slopes and own_statistics):

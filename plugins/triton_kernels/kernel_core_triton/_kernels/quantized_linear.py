@@ -118,13 +118,17 @@ def _launch(draft: Draft, kernel: Any, tile: Tile, weight: Codes, programs: int,
 
 def multiply(
     draft: Draft, tile: Tile, x: Buffer, weight: Codes, bias: Buffer | None, out: Buffer, splits: int = 1, *,
-    exact: bool = False,
+    exact: bool = False, whole: Buffer | None = None,
 ) -> None:  # fmt: skip
-    """`x @ weight.T + bias`. Unless it is `exact`, the weight is rounded to the dtype of `x`."""
+    """`x @ weight.T + bias`. Unless it is `exact`, the weight is rounded to the dtype of `x`.
+
+    A chunk of rows is addressed as the `whole` is, so that a chunk of one needs no binary of its own.
+    """
     (outputs, inputs), rows = weight.shape, prod(x.shape[:-1])
     _launch(
         draft, quantized_tiles, tile, weight, programs_of(tile, rows, outputs) * splits, x, weight.codes, weight.scales,
-        bias, out, *as_rows(x), step_of(bias), rows, outputs, inputs, splits, exact and x.dtype != torch.float32,
+        bias, out, *as_rows(whole or x), step_of(bias), rows, outputs, inputs, splits,
+        exact and x.dtype != torch.float32,
     )  # fmt: skip
 
 
