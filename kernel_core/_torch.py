@@ -40,6 +40,7 @@ NEEDED = {
         "_linalg", "_special", "_fft", "TensorBase", "TensorBase._use_count", "TensorBase._base",
     ),
     "torch._C._autograd": (
+        "_get_current_graph_task_keep_graph",
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
         "_top_saved_tensors_default_hooks", "SavedTensor", "SavedTensor.data", "SavedTensor.unpack_hook",
     ),
@@ -405,12 +406,16 @@ def refuse_sharing(kind: type, message: str) -> None:
 
     It does ask an op whether the two are compatible. Only calls with a subclass, or under a mode, pass this key.
     """
+    _unshared[kind] = message
+    if _aten:
+        return
     name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
     usual = torch.library.get_kernel(f"aten::{name}", key)
 
     def compatible(keys: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
-        if isinstance(source, kind) and not isinstance(target, kind):
-            raise RuntimeError(message)
+        for each, refusal in _unshared.items():
+            if isinstance(source, each) and not isinstance(target, each):
+                raise RuntimeError(refusal)
         return usual.call_boxed(keys, target, source)
 
     _aten.append(torch.library.Library("aten", "IMPL"))
@@ -418,6 +423,7 @@ def refuse_sharing(kind: type, message: str) -> None:
 
 
 _aten: list[torch.library.Library] = []  # a registration ends with its library
+_unshared: dict[type, str] = {}
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -469,9 +475,17 @@ def within_autograd() -> bool:
     """False unless this thread may be inside an `autograd.Function`, a checkpoint or a backward pass."""
     if is_dynamo_compiling():
         return bool(_outside_dynamo(within_autograd))
-    if _graph_task() != -1 or _top_hooks(True) is not None:
-        return True
-    return not _forward_gradients_on() and not torch.is_inference_mode_enabled()  # as a Function's forward has it
+    return _top_hooks(True) is not None or within_node()
+
+
+def within_node() -> bool:
+    """Whether this thread is in a backward pass, or has the modes that a Function's forward has."""
+    return _graph_task() != -1 or not (_forward_gradients_on() or torch.is_inference_mode_enabled())
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return bool(_autograd._get_current_graph_task_keep_graph())
 
 
 # For the native key, which asks the same.

@@ -20,13 +20,17 @@ from .._errors import ArgumentError
 from .._torch import (
     ORDINARY_TYPES,
     interception,
+    keeps_graph,
     never_compile_alone,
     passes,
     plain_modes,
+    refuse_sharing,
     reshape_wrapper,
     span,
     tree_map_only,
+    version_of,
     within_autograd,
+    within_node,
     without_function_subclasses,
     wrapper_tensor,
     written_by,
@@ -34,6 +38,7 @@ from .._torch import (
 from .logits import COPIES, FOLLOWED, Form, HeadCall
 
 aten = torch.ops.aten
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def _open_checkpoints() -> int:
@@ -103,13 +108,16 @@ class _Logits(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        source: _Source = ctx.source
-        operands = source.head.operands()
+        source: _Source | None = ctx.source
+        if not keeps_graph():
+            ctx.source = None  # as with saved tensors: a loss that is kept must not keep the head's operands
         if grad is None:
-            return (None,) * (1 + len(operands))
+            return (None,) * len(ctx.needs_input_grad)
+        if source is None:
+            raise RuntimeError("Trying to backward through the logits a second time: the first needs retain_graph=True")
         source.compute("their gradient")
         assert source.edge is not None
-        again = torch.is_grad_enabled()
+        operands, again = source.head.operands(), torch.is_grad_enabled()
         return None, *torch.autograd.grad([source.edge], operands, [grad], retain_graph=True, create_graph=again)
 
 
@@ -137,11 +145,17 @@ class DeferredLogits(Tensor):
                 loss = args[0]._loss(args[1], **kwargs or {})
                 if loss is not None:
                     return loss
+            if function == _SET_DATA and isinstance(args[0], cls) and isinstance(args[1], Tensor):
+                return args[0]._assign(args[1])
             return function(*args, **kwargs or {})
+
+    def _present_form(self) -> Form | None:
+        """A Function can give a tensor another gradient without any op, by marking it dirty."""
+        return self._form if self.is_inference() or not version_of(self) else None
 
     def _loss(self, target: Any, ignore_index: int = -100, reduction: str = "mean", **others: Any) -> Tensor | None:
         """None if it is not what the op computes. Torch then serves, or has its own error."""
-        source, call, form = self._source, self._source.call, self._form
+        source, call, form = self._source, self._source.call, self._present_form()
         if source.computed or not call.is_open or form is None:
             return None
         given = [name for name, value in others.items() if isinstance(value, Tensor) or value not in (None, 0.0)]
@@ -183,14 +197,14 @@ class DeferredLogits(Tensor):
 
     def _followed(self, op: Any, rest: tuple[Any, ...], options: dict[str, Any]) -> "DeferredLogits | None":
         """The op's result, still put off; None if it is to be computed."""
-        source, form = self._source, self._form
+        source, form = self._source, self._present_form()
         others = [each for each in rest if isinstance(each, Tensor)]
         if source.computed or any(type(each) not in ORDINARY_TYPES or each.device != self.device for each in others):
             return None
         if options.get("device", self.device) != self.device or options.get("pin_memory") or "alpha" in options:
             return None
         # Once the model has returned, only what wrappers do to every output: Accelerate widens it, and DDP clones it.
-        is_wrapping = op is aten._to_copy.default or (op in (*COPIES, aten.detach.default) and within_autograd())
+        is_wrapping = op is aten._to_copy.default or (op in (*COPIES, aten.detach.default) and within_node())
         if not (source.call.is_open or is_wrapping):
             return None
         is_cut = source.learns and (op is aten.detach.default or not torch.is_grad_enabled())
@@ -213,6 +227,12 @@ class DeferredLogits(Tensor):
         self._source.compute(user)
         assert self._value.tensor is not None
         return self._value.tensor
+
+    def _assign(self, value: Tensor) -> None:
+        """`self.data = value`, which by itself would change only the wrapper."""
+        self._computed("an assignment to data")
+        _SET_DATA(self, values := value.detach())
+        self._value.tensor = values._computed("data") if isinstance(values, DeferredLogits) else values
 
     def _ordinary(self, user: str) -> Tensor:
         return self._computed(user).detach().requires_grad_(self.requires_grad)
@@ -255,6 +275,7 @@ class DeferredLogits(Tensor):
 
 
 never_compile_alone(DeferredLogits.__torch_function__, DeferredLogits.__torch_dispatch__)
+refuse_sharing(DeferredLogits, "under kernelize(fused_loss=True), the logits have no memory to share. Use their .data.")
 
 
 def _on_values(op: Any, args: Any, kwargs: Any) -> Any:

@@ -79,7 +79,8 @@ class HeadCall:
         self.x, self.bias = x.clone(memory_format=torch.contiguous_format), None if bias is None else bias.clone()
         constant = is_frozen(weight)
         if isinstance(weight, Tensor) and not constant:
-            weight = weight.clone() if lent else weight.view_as(weight) if self._records else weight.detach()
+            learns = self._records and weight.requires_grad  # a view would follow a later `requires_grad_()`
+            weight = weight.clone() if lent else weight.view_as(weight) if learns else weight.detach()
         self.weight = weight
         held = [weight.codes, weight.scales] if isinstance(weight, QuantizedWeight) else [values_of(weight)]
         self._watched = [] if constant else [each.detach() for each in held]
@@ -95,12 +96,10 @@ class HeadCall:
         return [version_of(each) for each in self._watched if not each.is_inference()]
 
     def _require_weight(self, *, by_value: bool) -> None:
-        """Version counters miss writes through `.data`, and those of some optimizers."""
-        holds = all(map(fits_storage, self._watched))
+        """Version counters miss writes through `.data`, and those of some optimizers. Sums miss a reordering."""
+        holds = all(map(fits_storage, self._watched)) and self._versions == self._present_versions()
         if holds and by_value:
             holds = all(map(torch.equal, map(_row_sums, self._watched), self._sums))
-        elif holds:
-            holds = self._versions == self._present_versions()
         if not holds:
             raise RuntimeError(
                 "these logits were not computed, because of kernelize(fused_loss=True), and now they cannot be: the "

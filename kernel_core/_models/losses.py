@@ -171,7 +171,10 @@ def _heads(model: nn.Module, found: Found) -> dict[nn.Module, list[Linear]]:
     added = set(adapters(model))
 
     def linears(modules: list[nn.Module]) -> list[Linear]:
-        return [each for module in modules if isinstance(each := found.get(module), Linear) and module not in added]
+        """Of what PEFT has added, only a copy of a whole layer gives logits."""
+        every = [each for module in modules if isinstance(each := found.get(module), Linear)]
+        whole = {each.features() for each in every if each.module not in added}
+        return [each for each in every if each.features() in whole]
 
     heads = {module: linears(declared_layers(module, "get_output_embeddings")) for module in model.modules()}
     if not any(heads.values()) and not holds_pretrained(model):

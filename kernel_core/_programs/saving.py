@@ -24,11 +24,12 @@ def _last_to(graph: Graph, place: int) -> None:
     graph.nodes.insert(place, graph.nodes.pop())
 
 
-def _copy_narrow_input(graph: Graph, norm: Node) -> None:
-    """Code that norms half precision saves a float32 copy, so it or its caller may go on to write to the original."""
+def _copy_unsaved_input(graph: Graph, norm: Node) -> None:
+    """A norm's own code saves no input that is constant or in half precision, so it or its caller may write to that."""
     x = norm.kwargs["x"]
     reachable = graph.written | _roots(nodes_in(graph.outputs))
-    if x.dtype.itemsize < 4 and any(each.kind == "input" or each in reachable for each in roots(x)):
+    is_unsaved = x.dtype.itemsize < 4 or not x.requires_grad
+    if is_unsaved and any(each.kind == "input" or each in reachable for each in roots(x)):
         copy = graph.add("pure", "clone", METHODS.clone, (x,), {}, x.shape, x.dtype)
         _last_to(graph, graph.nodes.index(norm))
         norm.rewire({x: copy})
@@ -52,6 +53,6 @@ def _recompute(graph: Graph, node: Node) -> None:
 
 def arrange_saving(graph: Graph) -> None:
     for norm in _learning(graph, _NORMS):
-        _copy_narrow_input(graph, norm)
+        _copy_unsaved_input(graph, norm)
     for node in _learning(graph, _CHEAP):
         _recompute(graph, node)

@@ -89,6 +89,10 @@ class Halved(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad / 2)
 
 
+class HalvedInPlace(Halved):
+    forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x) or x)
+
+
 def hooked(logits, labels):
     logits.register_hook(lambda grad: grad * 3)
     return flat_loss(logits, labels)
@@ -121,6 +125,7 @@ COMPUTED = {
     "computed for mul": written,
     "the gradient of the logits": hooked,
     "not fused, since the logits were": lambda z, y: flat_loss(Halved.apply(z), y),
+    "not fused, since": lambda z, y: flat_loss(HalvedInPlace.apply(z * 2) * 2, y),
     "not fused, since the logits": lambda z, y: flat_loss(z.detach(), y) + z.mean(),
     "not fused": lambda z, y: flat_loss(z.bfloat16().float(), y),
     "in a checkpoint": lambda z, y: checkpoint(flat_loss, z, y, use_reentrant=False),
@@ -184,18 +189,50 @@ def test_the_logits_read_as_any_tensor_does(mode):
         assert_close(model(IDS, LABELS)[0], loss)
 
 
-@pytest.mark.parametrize("how", ["step", "fused step", "data"])
+@pytest.mark.parametrize("how", ["step", "fused step", "data", "reordered"])
 def test_logits_are_never_computed_from_a_changed_weight(how):
     model, twin = pair(Plain())
     (loss, late), early = model(IDS, LABELS), model(IDS, LABELS)[1].detach()
     loss.backward()
     if how == "data":
         model.head.weight.data[7, 3] += 1e-3
+    elif how == "reordered":
+        model.head.weight.detach().copy_(model.head.weight.flip(1).detach())
     else:
         torch.optim.AdamW(model.parameters(), fused=how == "fused step").step()
     assert_close(early, twin(IDS)[1])
     with pytest.raises(RuntimeError, match=r"fused_loss=True.*weight has changed"):
         late.sum()
+
+
+def test_detached_logits_outlive_a_step_also_where_activations_are_offloaded():
+    model, twin = pair(Plain())
+    with torch.autograd.graph.save_on_cpu():
+        loss, logits = model(IDS, LABELS)
+        kept = logits.detach()
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert_close(kept, twin(IDS)[1])
+
+
+def test_the_data_of_the_logits_can_be_assigned_but_they_are_nobodys_data():
+    def rounded(logits, labels):
+        logits.data = logits.data.round()
+        return flat_loss(logits, labels)
+
+    assert_same_step(*pair(Plain(rounded)))
+    with pytest.raises(RuntimeError, match=r"fused_loss=True.*Use their \.data"):
+        torch.ones(1).data = pair(Plain())[0](IDS, LABELS)[1]
+
+
+def test_a_head_that_is_thawed_after_the_call_gets_no_gradient_from_it():
+    def step(model):
+        model.head.requires_grad_(False)
+        loss, logits = model(IDS, LABELS)
+        model.head.requires_grad_(True)
+        return loss + logits.square().mean()
+
+    assert_same_step(*pair(Plain()), step)
 
 
 def test_logits_outlive_a_step_that_leaves_the_heads_weight():
@@ -280,6 +317,14 @@ def test_peft_wrappers_hold_before_and_after(build, first, on_head):
     assert (told(model) == FUSED) != on_head
 
 
+def test_the_copy_of_the_head_that_peft_trains_is_fused(build):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM")
+    model, twin = pair(peft.get_peft_model(build(), config))
+    assert_same_step(model, twin)
+    assert told(model) == FUSED
+
+
 def test_calls_without_labels_are_untouched_also_in_other_threads_and_after_an_error():
     def loss(logits, labels):
         with ThreadPoolExecutor(1) as pool:
@@ -302,6 +347,25 @@ def test_outputs_are_freed_without_the_collector():
         assert not any(each() is not None for each in held)
     finally:
         gc.enable()
+
+
+def test_a_loss_that_is_kept_lets_go_of_the_heads_operands_with_its_graph():
+    model, twin = pair(Plain(COMPUTED["label_smoothing"]))
+
+    def twice(model):
+        loss = model(IDS, LABELS)[0]
+        loss.backward(retain_graph=True)
+        return loss
+
+    assert_same_step(model, twin, twice)
+    loss, logits = model(IDS, LABELS)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        logits.sum().backward()
+    held = weakref.ref(logits._source.head)
+    del logits
+    gc.collect()  # the error's traceback
+    assert held() is None
 
 
 def test_the_option_lasts_through_copies_and_calls_until_it_is_turned_off(traced):

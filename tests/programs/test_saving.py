@@ -101,6 +101,15 @@ def test_a_write_to_the_source_before_backward_is_an_error(twins):
         torch.autograd.grad(loss, ours.layers[0].linear.weight)
 
 
+def test_the_caller_may_write_to_a_constant_that_was_normed(twins):
+    found = []
+    for model in (models := twins(lambda self, x: self.linear(self.linear.bias * normed(x)))):
+        x = rows().detach()
+        found.append(torch.autograd.grad(x.add_(model(x)).sin().sum(), list(model.parameters())))
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert "rms_norm" in models[1].status()
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_code_that_norms_a_wider_copy_may_write_to_its_input(twins, inside):
     def code(self, x):
