@@ -306,16 +306,6 @@ def run_while_tracing(fn: _F) -> _F:
     return fn
 
 
-@run_while_tracing
-def may_break_graph() -> bool:
-    """For code that Dynamo is tracing: whether it was asked for something less than one whole graph."""
-    from torch._dynamo import symbolic_convert, utils
-
-    tracer = symbolic_convert.InstructionTranslator.current_tx()
-    forbids = getattr(utils, "_get_error_on_graph_break", lambda: True)
-    return not (getattr(tracer, "one_graph", True) or getattr(tracer, "export", True) or forbids())
-
-
 def between_graphs(fn: _F) -> _F:
     """Dynamo breaks its graph at a call of this function, which runs as written. What it calls is compiled again."""
     broken: _F = torch._disable_dynamo(fn, recursive=False)  # type: ignore[attr-defined, assignment]
@@ -588,3 +578,13 @@ def inductor(device_types: set[str], mode: str | None, options: dict[str, Any] |
     except exc.InvalidCxxCompiler:
         return None
     return partial(compile, options=patches) if ready else None
+
+
+@run_while_tracing
+def may_break_graph() -> bool:
+    """For code that Dynamo is tracing: whether it was asked for something less than one whole graph."""
+    from torch._dynamo import symbolic_convert, utils  # too slow to import for `NEEDED`
+
+    tracer = symbolic_convert.InstructionTranslator.current_tx()
+    forbids = getattr(utils, "_get_error_on_graph_break", lambda: True)
+    return not (getattr(tracer, "one_graph", True) or getattr(tracer, "export", True) or forbids())
