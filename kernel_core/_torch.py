@@ -40,6 +40,7 @@ NEEDED = {
         "_linalg", "_special", "_fft", "TensorBase", "TensorBase._use_count", "TensorBase._base",
     ),
     "torch._C._autograd": (
+        "_get_current_graph_task_keep_graph",
         "_get_sequence_nr", "_pop_saved_tensors_default_hooks", "_push_saved_tensors_default_hooks",
         "_top_saved_tensors_default_hooks", "SavedTensor", "SavedTensor.data", "SavedTensor.unpack_hook",
     ),
@@ -305,16 +306,6 @@ def run_while_tracing(fn: _F) -> _F:
     return fn
 
 
-@run_while_tracing
-def may_break_graph() -> bool:
-    """For code that Dynamo is tracing: whether it was asked for something less than one whole graph."""
-    from torch._dynamo import symbolic_convert, utils
-
-    tracer = symbolic_convert.InstructionTranslator.current_tx()
-    forbids = getattr(utils, "_get_error_on_graph_break", lambda: True)
-    return not (getattr(tracer, "one_graph", True) or getattr(tracer, "export", True) or forbids())
-
-
 def between_graphs(fn: _F) -> _F:
     """Dynamo breaks its graph at a call of this function, which runs as written. What it calls is compiled again."""
     broken: _F = torch._disable_dynamo(fn, recursive=False)  # type: ignore[attr-defined, assignment]
@@ -405,12 +396,16 @@ def refuse_sharing(kind: type, message: str) -> None:
 
     It does ask an op whether the two are compatible. Only calls with a subclass, or under a mode, pass this key.
     """
+    _unshared[kind] = message
+    if _aten:
+        return
     name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
     usual = torch.library.get_kernel(f"aten::{name}", key)
 
     def compatible(keys: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
-        if isinstance(source, kind) and not isinstance(target, kind):
-            raise RuntimeError(message)
+        for each, refusal in _unshared.items():
+            if isinstance(source, each) and not isinstance(target, each):
+                raise RuntimeError(refusal)
         return usual.call_boxed(keys, target, source)
 
     _aten.append(torch.library.Library("aten", "IMPL"))
@@ -418,6 +413,7 @@ def refuse_sharing(kind: type, message: str) -> None:
 
 
 _aten: list[torch.library.Library] = []  # a registration ends with its library
+_unshared: dict[type, str] = {}
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -469,9 +465,17 @@ def within_autograd() -> bool:
     """False unless this thread may be inside an `autograd.Function`, a checkpoint or a backward pass."""
     if is_dynamo_compiling():
         return bool(_outside_dynamo(within_autograd))
-    if _graph_task() != -1 or _top_hooks(True) is not None:
-        return True
-    return not _forward_gradients_on() and not torch.is_inference_mode_enabled()  # as a Function's forward has it
+    return _top_hooks(True) is not None or within_node()
+
+
+def within_node() -> bool:
+    """Whether this thread is in a backward pass, or has the modes that a Function's forward has."""
+    return _graph_task() != -1 or not (_forward_gradients_on() or torch.is_inference_mode_enabled())
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return bool(_autograd._get_current_graph_task_keep_graph())
 
 
 # For the native key, which asks the same.
@@ -574,3 +578,13 @@ def inductor(device_types: set[str], mode: str | None, options: dict[str, Any] |
     except exc.InvalidCxxCompiler:
         return None
     return partial(compile, options=patches) if ready else None
+
+
+@run_while_tracing
+def may_break_graph() -> bool:
+    """For code that Dynamo is tracing: whether it was asked for something less than one whole graph."""
+    from torch._dynamo import symbolic_convert, utils  # too slow to import for `NEEDED`
+
+    tracer = symbolic_convert.InstructionTranslator.current_tx()
+    forbids = getattr(utils, "_get_error_on_graph_break", lambda: True)
+    return not (getattr(tracer, "one_graph", True) or getattr(tracer, "export", True) or forbids())

@@ -7,13 +7,8 @@ from .._ops.arguments import items
 from .._torch import METHODS
 from .graph import Graph, Node, nodes_in, roots
 
-_NORMS = ("rms_norm", "layer_norm")
 # Each passes once over its inputs, which its own backward pass needs.
-_CHEAP = (*_NORMS, "gated_activation")
-
-
-def _learning(graph: Graph, names: Iterable[str]) -> list[Node]:
-    return [each for each in graph.nodes if each.kind == "op" and each.name in names and each.requires_grad]
+_CHEAP = ("rms_norm", "layer_norm", "gated_activation")
 
 
 def _roots(nodes: Iterable[Node]) -> set[Node]:
@@ -24,14 +19,22 @@ def _last_to(graph: Graph, place: int) -> None:
     graph.nodes.insert(place, graph.nodes.pop())
 
 
-def _copy_narrow_input(graph: Graph, norm: Node) -> None:
-    """Code that norms half precision saves a float32 copy, so it or its caller may go on to write to the original."""
-    x = norm.kwargs["x"]
+def _unsaved(call: Node) -> set[Node]:
+    """The inputs that the op saves and its spelling in torch does not."""
+    if call.name == "gated_activation":
+        return set() if call.kwargs["gate"].requires_grad else set(call.inputs())
+    x = call.kwargs["x"]
+    return {x} if x.dtype.itemsize < 4 or not x.requires_grad else set()  # half precision is normed as a wider copy
+
+
+def _copy_unsaved(graph: Graph, call: Node) -> None:
+    """The code or its caller may go on to write to them."""
     reachable = graph.written | _roots(nodes_in(graph.outputs))
-    if x.dtype.itemsize < 4 and any(each.kind == "input" or each in reachable for each in roots(x)):
-        copy = graph.add("pure", "clone", METHODS.clone, (x,), {}, x.shape, x.dtype)
-        _last_to(graph, graph.nodes.index(norm))
-        norm.rewire({x: copy})
+    for x in filter(_unsaved(call).__contains__, dict.fromkeys(call.inputs())):
+        if any(each.kind == "input" or each in reachable for each in roots(x)):
+            copy = graph.add("pure", "clone", METHODS.clone, (x,), {}, x.shape, x.dtype)
+            _last_to(graph, graph.nodes.index(call))
+            call.rewire({x: copy})
 
 
 def _keeps(call: Node, node: Node) -> bool:
@@ -51,7 +54,6 @@ def _recompute(graph: Graph, node: Node) -> None:
 
 
 def arrange_saving(graph: Graph) -> None:
-    for norm in _learning(graph, _NORMS):
-        _copy_narrow_input(graph, norm)
-    for node in _learning(graph, _CHEAP):
+    for node in [each for each in graph.nodes if each.kind == "op" and each.name in _CHEAP and each.requires_grad]:
+        _copy_unsaved(graph, node)
         _recompute(graph, node)

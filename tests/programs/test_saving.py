@@ -101,6 +101,22 @@ def test_a_write_to_the_source_before_backward_is_an_error(twins):
         torch.autograd.grad(loss, ours.layers[0].linear.weight)
 
 
+@pytest.mark.parametrize(
+    ("code", "op"),
+    [
+        (lambda self, x: self.linear(self.linear.bias * normed(x)), "rms_norm"),
+        (lambda self, x: self.linear(functional.silu(x) * self.linear(x * 2)), "gated_activation"),
+    ],
+)
+def test_the_caller_may_write_to_a_constant_that_torch_would_not_save(twins, code, op):
+    found = []
+    for model in (models := twins(code)):
+        x = rows().detach()
+        found.append(torch.autograd.grad(x.add_(model(x)).sin().sum(), list(model.parameters())))
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert op in models[1].status()
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_code_that_norms_a_wider_copy_may_write_to_its_input(twins, inside):
     def code(self, x):
