@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._errors import KernelCoreError, KernelUnavailable, NoKernelError, kind_of
-from .._ops.arguments import Arguments, as_outputs, map_items, tensors
+from .._ops.arguments import Arguments, as_outputs, map_items, tensors, tensors_of
 from .._ops.op import Op
 from .._plugins.call import Call
 from .._plugins.registration import Registered
@@ -62,6 +62,8 @@ class _Kernel(torch.autograd.Function):
             keeper.for_reference(each, matters=how.op.gradients_read(name, learning)) for name, each in named
         ]
         _torch.save_for_backward(ctx, keeper.tensors)
+        # A quantized weight stays among the arguments, where autograd does not watch it.
+        ctx.watched = [(each, _torch.version_of(each)) for each in tensors_of(ctx.arguments) if not each.is_inference()]
         return tuple([each.detach() for each in results])  # outputs that are views could not be written to
 
     @staticmethod
@@ -71,6 +73,11 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def _backward(ctx: Any, grads: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
         how, needed, held = ctx.how, ctx.needs_input_grad[2:], _torch.SavedTensors(ctx)
+        if any(_torch.version_of(each) != version for each, version in ctx.watched):
+            raise RuntimeError(
+                f"a quantized weight that {how.op.name} needs for gradient computation has been modified by an inplace "
+                "operation. Load or change weights after backward()."
+            )
         with _torch.without_autocast():
             if not torch.is_grad_enabled() and not _torch.interception() and all(map(is_plain_memory, grads)):
                 try:

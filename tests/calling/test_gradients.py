@@ -72,6 +72,16 @@ def test_backward_takes_plain_arguments_quantized_weights_and_packs(add_backend)
     assert seen == {"quantize_input": False}
 
 
+@pytest.mark.parametrize("backend", ["cpu_simd", "cpu_ref"])
+def test_a_quantized_weight_that_is_loaded_between_the_passes_is_an_error(backend):
+    layer, other = (kc.kernelize(torch.nn.Sequential(torch.nn.Linear(32, 32)), quantize="int8") for _ in range(2))
+    with kc.use(only=[backend]):
+        loss = layer(torch.randn(3, 32, requires_grad=True)).sum()
+    layer.load_state_dict(other.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_lists_and_several_outputs():
     @kc.define_op("gradients::ends")
     def ends(parts: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:

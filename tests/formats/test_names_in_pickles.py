@@ -34,7 +34,7 @@ def modules_named_by(value):
     return {each for each in named if each.startswith("kernel_core")}
 
 
-OPTIONS = [{}, {"quantize": "int4"}, {"freeze": True}, {"kernel_registry": REGISTRY}]
+OPTIONS = [{}, {"quantize": "int4"}, {"freeze": True}, {"kernel_registry": REGISTRY, "fused_loss": True}]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids="".join)
