@@ -95,6 +95,7 @@ def curves(ways: Sequence[str], targets: str, count: int, **settings: int) -> It
 def _peak(way: str, targets: str, length: int, settings: Mapping[str, int]) -> float:
     training, ids = Training(adapted(way, targets, **settings), 0.0), real_text(MODEL, length)[None]
     training.step(dict(input_ids=ids[:, :8], labels=ids[:, :8]))
+    training.optimizer.zero_grad()  # the step would free them, and so seem to take that much less
     return peak_of(partial(training.step, dict(input_ids=ids, labels=ids))) / 1e6
 
 
