@@ -44,3 +44,8 @@ def run_python():
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -189,7 +189,8 @@ def test_a_frozen_head_gives_xs_gradient_and_saves_no_logits(bits):
 
 
 def test_a_confident_rows_gradient_keeps_its_digits():
-    weight, target = functional.normalize(torch.randn(2000, 256)), torch.tensor([3, 1999])
+    """The logits are exact in float32, since the gradient's relative error is their absolute one."""
+    weight, target = torch.randn(2000, 256).sign() / 16, torch.tensor([3, 1999])
     x = 24 * weight[target]
     (expected,) = gradients(lambda x: loss_of_each_row(x, weight.double(), None, target).mean(), None, x.double())
     assert expected.abs().max() < 1e-6

@@ -60,9 +60,9 @@ def test_torchs_thread_count_and_openmp_runtime_are_used(run_python):
         x = torch.ones(512, 4096)
 
         def count_new_threads():
-            before = len(os.listdir("/proc/self/task"))
+            before = set(os.listdir("/proc/self/task"))  # a thread that was joined may still be among them
             kc.ops.rms_norm(x, backend="cpu_simd")
-            print(len(os.listdir("/proc/self/task")) - before)
+            print(len(set(os.listdir("/proc/self/task")) - before))
 
         for count in (1, 3):
             torch.set_num_threads(count)
