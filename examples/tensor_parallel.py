@@ -70,6 +70,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"On DTensors:\n{on_dtensors}\n\nOn local shards:\n{on_shards}\n")
         print(f"Outputs and gradients on {mesh.size()} processes match those on one.")
+    dist.barrier()  # a thread of gloo's that still holds a tensor when Python exits would abort the process
     dist.destroy_process_group()
 
 

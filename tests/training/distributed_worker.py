@@ -87,6 +87,7 @@ def main():
     rows_that_are_split()
     each_rank_chooses_for_itself()
     print("finished")
+    dist.barrier()  # a thread of gloo's that still holds a tensor when Python exits would abort the process
     dist.destroy_process_group()
 
 

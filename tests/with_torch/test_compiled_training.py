@@ -86,7 +86,7 @@ def test_strict_mode_registries_and_profiles_hold(add_backend, ran, tmp_path):
     add_backend("acme", cube("input"), priority=-1)
     fast, x = compiled(lambda x: kc.ops.softmax(x + 1)), torch.rand(4, requires_grad=True)
     with kc.use(strict=True), pytest.raises(kc.NoKernelError, match="strict mode"):
-        fast(x)
+        fast(x.double())  # cpu_simd declines it
     with kc.use(prefer="acme"), kc.trace() as trace:
         fast(x)
     trace.save(tmp_path / "profile.json")
