@@ -31,14 +31,15 @@ def outputs_of(weight: kc.QuantizedWeight, tile: int, count: int) -> kc.Quantize
     return kc.QuantizedWeight(weight.codes[tiles], weight.scales[tiles], shape, weight.bits, weight.group_size)
 
 
-def _slices(weight: kc.QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _slices(weight: kc.QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
+    """Each with its first output."""
     ranges = blocks(weight.codes.shape[0], TILE * weight.shape[1], _SLICE_ELEMENTS)
     if len(ranges) == 1:
-        yield slice(None), weight.dequantize(dtype)
+        yield 0, weight.dequantize(dtype)
         return
     for first, last in ranges:
         start, stop = first * TILE, min(last * TILE, weight.shape[0])
-        yield slice(start, stop), outputs_of(weight, first, stop - start).dequantize(dtype)
+        yield start, outputs_of(weight, first, stop - start).dequantize(dtype)
 
 
 def _product(x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None, back: bool) -> Tensor:
@@ -46,9 +47,10 @@ def _product(x: Tensor, weight: kc.QuantizedWeight, bias: Tensor | None, back: b
     if records_gradients(x) and ordinary(x, *([] if bias is None else [bias])):
         out: Tensor = _Product.apply(x, weight, bias, back)  # type: ignore[no-untyped-call]
         return out
-    if back:
-        return sum((x[:, rows] @ part for rows, part in _slices(weight, x.dtype)), x.new_zeros(()))
-    parts = [linear(x, part, None if bias is None else bias[rows]) for rows, part in _slices(weight, x.dtype)]
+    slices = _slices(weight, x.dtype)
+    if back:  # batched gradients can be narrowed to their whole width, but not indexed so
+        return sum((x.narrow(1, start, part.shape[0]) @ part for start, part in slices), x.new_zeros(()))
+    parts = [linear(x, part, None if bias is None else bias[start : start + part.shape[0]]) for start, part in slices]
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 

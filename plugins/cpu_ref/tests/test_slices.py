@@ -102,3 +102,16 @@ def test_they_compile_and_export(call, plain):
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
     for traced in (compiled, torch.export.export(Model(), given).module()):
         assert_close(torch.autograd.grad(traced(*given).sum(), given), expected)
+
+
+@pytest.mark.parametrize("outputs", [5, 70])
+def test_batched_first_and_second_derivatives_pass_through_one_slice_or_several(outputs):
+    torch.manual_seed(0)
+    weight, x = kc.quantize(torch.randn(outputs, 32) / 8), torch.randn(2, 32, dtype=torch.float64)
+    ours = lambda x: kc.ops.quantized_linear(x, weight, backend="cpu_ref").sin().sum(1)  # noqa: E731
+    plain = lambda x: (x @ weight.dequantize(torch.float64).T).sin().sum(1)  # noqa: E731
+    jacobian, hessian = torch.autograd.functional.jacobian, torch.autograd.functional.hessian
+    torch.testing.assert_close(jacobian(ours, x, vectorize=True), jacobian(plain, x))
+    torch.testing.assert_close(
+        hessian(lambda x: ours(x).sum(), x, vectorize=True), hessian(lambda x: plain(x).sum(), x, vectorize=True)
+    )
