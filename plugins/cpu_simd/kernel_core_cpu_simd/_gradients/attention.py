@@ -7,7 +7,7 @@ from torch import Tensor
 
 import kernel_core as kc
 
-from .natives import Natives, Passes
+from .natives import Natives, Passes, named
 
 _INPUTS = ("q", "k", "v", "mask")
 
@@ -41,8 +41,7 @@ def _attention(natives: Natives) -> kc.Gradient:
         wanted = {name: given.dtype for name, given in zip(_INPUTS, saved, strict=True) if name in needs}
         flags = {f"for_{name}": name in wanted for name in _INPUTS}
         found = attend_backward(grads[0], *saved, causal=causal, scale=scale, window=window, softcap=softcap, **flags)
-        found = found if len(wanted) > 1 else [found]
-        return {name: each.to(wanted[name]) for name, each in zip(wanted, found, strict=True)}
+        return {name: each.to(wanted[name]) for name, each in named(found, _INPUTS, needs).items()}
 
     return kc.Gradient(forward, backward)
 

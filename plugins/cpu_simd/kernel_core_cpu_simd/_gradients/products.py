@@ -9,9 +9,10 @@ from torch.nn import functional
 
 import kernel_core as kc
 
-from .natives import Natives, Passes
+from .natives import Natives, Passes, named
 
 _Saved = tuple[Tensor | None, Tensor | None]
+_LAYER = ("x", "weight", "bias")
 
 # For so few rows the time goes to reading the weight, which the kernel for inference does faster.
 _FEW_ROWS_FORWARD, _FEW_ROWS_BACKWARD = 24, 4
@@ -29,11 +30,6 @@ def _is_transposed(weight: Tensor) -> bool:
     return weight.stride(0) == 1 and weight.stride(1) > 1
 
 
-def _named(found: Any, needs: Collection[str]) -> dict[str, Tensor]:
-    names = [name for name in ("x", "weight", "bias") if name in needs]
-    return dict(zip(names, found if len(names) > 1 else [found], strict=True))
-
-
 def _of_layer(
     natives: Natives, grad: Tensor, x: Tensor | None, weight: Tensor, needs: Collection[str], scale: float = 1.0
 ) -> dict[str, Tensor]:
@@ -42,7 +38,9 @@ def _of_layer(
         return {}
     x = x if "weight" in needs else None
     transposed = x is not None and _is_transposed(weight)
-    found = _named(natives["linear_backward"](grad, weight, x, "x" in needs, "bias" in needs, transposed, scale), needs)
+    found = named(
+        natives["linear_backward"](grad, weight, x, "x" in needs, "bias" in needs, transposed, scale), _LAYER, needs
+    )
     return found | {"weight": found["weight"].T} if transposed else found
 
 
@@ -94,7 +92,9 @@ def _quantized_linear(natives: Natives) -> kc.Gradient:
     def backward(
         grads: Sequence[Tensor], saved: object, needs: Collection[str], weight: kc.QuantizedWeight
     ) -> dict[str, Tensor]:
-        return _named(natives["quantized_linear_backward"](grads[0], weight, "x" in needs, "bias" in needs), needs)
+        return named(
+            natives["quantized_linear_backward"](grads[0], weight, "x" in needs, "bias" in needs), _LAYER, needs
+        )
 
     return kc.Gradient(forward, backward)
 
@@ -137,7 +137,7 @@ def _linear_cross_entropy(natives: Natives) -> kc.Gradient:
             summaries, x, dense, bias = for_head
             head = x, weight if dense is None else dense, target, bias, ignore_index, softcap
             native = natives["linear_cross_entropy_backward"]
-            found |= _named(native(grad, summaries, *head, "weight" in rest, "bias" in rest), rest)
+            found |= named(native(grad, summaries, *head, "weight" in rest, "bias" in rest), _LAYER, rest)
         return found
 
     return kc.Gradient(forward, backward)

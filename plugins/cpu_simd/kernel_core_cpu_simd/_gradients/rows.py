@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kernel_core as kc
 
-from .natives import Natives, Passes
+from .natives import Natives, Passes, named
 
 _Forward = tuple[Any, tuple[Tensor | None, ...]]
 _Grads = Sequence[Tensor]
@@ -18,9 +18,7 @@ _NARROWEST_COLUMNS = 16  # fewer fill no vector, and are faster copied into rows
 
 def _by_name(kernel: Any, arguments: Sequence[object], names: Sequence[str], needs: Set[str]) -> _Found:
     """A backward kernel ends in a flag for each of `names`, and returns the gradients of those that are set."""
-    found = kernel(*arguments, *[name in needs for name in names])
-    wanted = [name for name in names if name in needs]
-    return dict(zip(wanted, [found] if len(wanted) == 1 else found, strict=True))
+    return named(kernel(*arguments, *[name in needs for name in names]), names, needs)
 
 
 def _rms_norm(natives: Natives) -> kc.Gradient:
