@@ -8,10 +8,13 @@ namespace {
 
 using namespace matmul;
 
-constexpr int64_t kDepth = 384;                    // terms that are summed in one chain
-constexpr int64_t kBlock = 128 * kDepth;           // floats of the right-hand side that are unpacked at once
+// With AVX-512, 6 rows of 4 vectors are 12% faster than 8 of 2 on Ice Lake: they take fewer broadcasts.
+constexpr int kTileRows = kLanes == 16 ? 6 : kFloatRows, kTileColumns = kLanes == 16 ? 2 * kPanel : kPanel;
+constexpr int64_t kDepth = 384;  // terms that are summed in one chain
+// Floats of the right-hand side that are unpacked at once. CPUs with AVX-512 have a larger second cache.
+constexpr int64_t kBlock = (kLanes == 16 ? 256 : 128) * kDepth;
 constexpr int64_t kWidest = 768, kTallest = 1024;  // of a task
-constexpr int kGroup = 8 * kFloatRows;             // rows of the left-hand side that are made ready at once
+constexpr int kGroup = 8 * kTileRows;              // rows of the left-hand side that are made ready at once
 constexpr int64_t kPitch = kDepth + 16;
 
 // A block of the right-hand side. Row p is its panel p, which holds kPanel columns for each term.
@@ -136,30 +139,42 @@ struct Group {
   float* sums[kGroup];
 };
 
-__attribute__((noinline)) void multiply_tile(const Group& group, int row, int64_t depth, Panels panels, int64_t count,
-                                             float scale, bool started) {
-  const float* terms[kFloatRows];
-  KC_UNROLL for (int r = 0; r < kFloatRows; ++r) terms[r] = group.terms[row + r];
+// V vectors of columns, from one that begins a panel.
+template <int V>
+KC_INLINE inline void multiply_tile(const Group& group, int row, int64_t column, int64_t depth, Panels panels,
+                                    float scale, bool started) {
+  const auto for_each_total = [](const auto& body) KC_INLINE {
+    KC_UNROLL for (int r = 0; r < kTileRows; ++r) {
+      KC_UNROLL for (int v = 0; v < V; ++v) body(r, v);
+    }
+  };
+  const float* terms[kTileRows];
+  KC_UNROLL for (int r = 0; r < kTileRows; ++r) terms[r] = group.terms[row + r];
   const int64_t step = group.step;
-  for (int64_t p = 0; p < count; ++p) {
-    F32 totals[kFloatRows][kVectors] = {};
-    const float *panel = panels[p], *end = panel + depth * kPanel;
+  F32 totals[kTileRows][V] = {};
+  const float *panel = panels[column / kPanel], *end = panel + depth * kPanel;
 #pragma GCC unroll 4
-    for (int64_t k = 0; panel != end; k += step, panel += kPanel) {
-      for_each_register<kFloatRows>([&](int r, int v) KC_INLINE {
-        totals[r][v] = mul_add(splat(read_as<float>(terms[r] + k)), load(panel + v * kLanes), totals[r][v]);
-      });
-    }
-    if (scale != 1) for_each_register<kFloatRows>([&](int r, int v) KC_INLINE { totals[r][v] *= scale; });
-    if (started) {
-      for_each_register<kFloatRows>([&](int r, int v) KC_INLINE {
-        totals[r][v] += load(group.starts[row + r] + p * kPanel + v * kLanes);
-      });
-    }
-    KC_UNROLL for (int r = 0; r < kFloatRows; ++r) {
-      float* target = group.sums[row + r] + p * kPanel;
-      KC_UNROLL for (int v = 0; v < kVectors; ++v) store(target + v * kLanes, totals[r][v]);
-    }
+  for (int64_t k = 0; panel != end; k += step, panel += kPanel) {
+    for_each_total([&](int r, int v) KC_INLINE {
+      const F32 values = load(panel + v / kVectors * panels.pitch + v % kVectors * kLanes);
+      totals[r][v] = mul_add(splat(read_as<float>(terms[r] + k)), values, totals[r][v]);
+    });
+  }
+  if (scale != 1) for_each_total([&](int r, int v) KC_INLINE { totals[r][v] *= scale; });
+  if (started)
+    for_each_total([&](int r, int v) KC_INLINE { totals[r][v] += load(group.starts[row + r] + column + v * kLanes); });
+  KC_UNROLL for (int r = 0; r < kTileRows; ++r) {
+    float* target = group.sums[row + r] + column;
+    KC_UNROLL for (int v = 0; v < V; ++v) store(target + v * kLanes, totals[r][v]);
+  }
+}
+
+__attribute__((noinline)) void multiply_tiles(const Group& group, int row, int64_t columns, int64_t depth,
+                                              Panels panels, float scale, bool started) {
+  for (int64_t column = 0; column < columns; column += kTileColumns) {
+    with_count<kTileColumns / kLanes>((columns - column) / kLanes, [&](auto vectors) KC_INLINE {
+      multiply_tile<decltype(vectors)::value>(group, row, column, depth, panels, scale, started);
+    });
   }
 }
 
@@ -184,10 +199,10 @@ void find_rows(const RowList& a, Range rows, Range terms, float* staged, Group& 
 
 // The same for the rows of a.T. Each tile's terms are put together, by copies that overlap.
 void find_columns(const RowList& a, Range rows, Range terms, float* staged, Group& group) {
-  static_assert(kFloatRows <= 8);
-  constexpr int64_t kTilePitch = kFloatRows * kDepth + 16;
-  const int64_t tiles = ceil_div(rows.size(), kFloatRows);
-  const bool in_place = a.dtype == kF32 && rows.begin + (tiles - 1) * kFloatRows + 8 <= a.width;
+  static_assert(kTileRows <= 8);
+  constexpr int64_t kTilePitch = kTileRows * kDepth + 16;
+  const int64_t tiles = ceil_div(rows.size(), kTileRows);
+  const bool in_place = a.dtype == kF32 && rows.begin + (tiles - 1) * kTileRows + 8 <= a.width;
   float copies[16][kGroup + 8] = {};
   for (int64_t first = 0; first < terms.size(); first += 16) {
     const int64_t count = smaller(16, terms.size() - first);
@@ -200,12 +215,12 @@ void find_columns(const RowList& a, Range rows, Range terms, float* staged, Grou
     for (int64_t t = 0; t < tiles; ++t) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < count; ++i)
-        __builtin_memcpy(staged + t * kTilePitch + (first + i) * kFloatRows, sources[i] + t * kFloatRows, 32);
+        __builtin_memcpy(staged + t * kTilePitch + (first + i) * kTileRows, sources[i] + t * kTileRows, 32);
     }
   }
-  group.step = kFloatRows;
+  group.step = kTileRows;
   for (int r = 0; r < kGroup; ++r)
-    group.terms[r] = staged + smaller(r / kFloatRows, tiles - 1) * kTilePitch + r % kFloatRows;
+    group.terms[r] = staged + smaller(r / kTileRows, tiles - 1) * kTilePitch + r % kTileRows;
 }
 
 struct Product {
@@ -220,8 +235,8 @@ struct Product {
 
   void multiply(Range rows, Range columns) const {
     Arena scratch;
-    const int64_t length = chain(), count = ceil_div(columns.size(), kPanel), padded = count * kPanel;
-    const Panels panels = take_rows<float>(scratch, count, length * kPanel);
+    const int64_t length = chain(), padded = round_up(columns.size(), kLanes);
+    const Panels panels = take_rows<float>(scratch, ceil_div(padded, kPanel), length * kPanel);
     float* staged = take<float>(scratch, kGroup * kPitch);
     float *bias = take<float>(scratch, padded), *spare = take<float>(scratch, padded);
     __builtin_memset(bias, 0, padded * sizeof(float));
@@ -246,12 +261,12 @@ struct Product {
           if (in_place && out.start->dtype == kF32) {
             group.starts[r] = reinterpret_cast<const float*>(out.start->at[first + r]) + columns.begin;
           } else {
-            __builtin_memset(group.sums[r] + padded - kPanel, 0, kPanel * sizeof(float));
+            __builtin_memset(group.sums[r] + padded - kLanes, 0, kLanes * sizeof(float));
             read_run(*out.start, first + r, columns, group.sums[r]);
           }
         }
-        for (int r = 0; r < these.size(); r += kFloatRows)
-          multiply_tile(group, r, terms.size(), panels, count, out.scale, k || out.start || out.bias);
+        for (int r = 0; r < these.size(); r += kTileRows)
+          multiply_tiles(group, r, padded, terms.size(), panels, out.scale, k || out.start || out.bias);
         for (int r = 0; !in_place && terms.end == depth && r < these.size(); ++r)
           write_floats(group.sums[r], out.rows, first + r, columns);
       }
@@ -264,19 +279,20 @@ struct Product {
     const int64_t rows = out.rows.count, columns = out.rows.width;
     if (!rows || !columns) return;
     const double work = (rows / 4.0 + 1) * columns * depth + 1.0 * rows * columns;
-    const int64_t tiles = ceil_div(rows, kFloatRows), panels = ceil_div(columns, kPanel), threads = threads_for(work);
-    const int64_t most = smaller(kWidest, kBlock / chain()) / kPanel;
-    const int64_t least = threads == 1 || depth <= 64 ? most : find == find_rows && rows > kGroup ? 3 : 6;
-    const int64_t wanted = threads == 1 ? 1 : ceil_div(2 * threads, ceil_div(panels, least));
-    const int64_t down = max_of(ceil_div(rows, kTallest), smaller(wanted, ceil_div(rows, kGroup))), all = down * panels;
+    const int64_t tiles = ceil_div(rows, kTileRows), across = ceil_div(columns, kTileColumns);
+    const int64_t threads = threads_for(work), most = smaller(kWidest, kBlock / chain()) / kTileColumns;
+    const int64_t narrowest = (find == find_rows && rows > kGroup ? 3 : 6) * kPanel;
+    const int64_t least = threads == 1 || depth <= 64 ? most : ceil_div(narrowest, kTileColumns);
+    const int64_t wanted = threads == 1 ? 1 : ceil_div(2 * threads, ceil_div(across, least));
+    const int64_t down = max_of(ceil_div(rows, kTallest), smaller(wanted, ceil_div(rows, kGroup))), all = down * across;
     int64_t taken = 0;
     parallel_for(threads, work, [&](int64_t, int64_t, Arena&) {
       for (int64_t at; (at = __atomic_load_n(&taken, __ATOMIC_RELAXED)) < all;) {
-        const int64_t i = at / panels, first = at % panels, left = panels - first;
+        const int64_t i = at / across, first = at % across, left = across - first;
         const int64_t count = ceil_div(left, ceil_div(left, smaller(most, max_of(least, (all - at) / (2 * threads)))));
         if (__atomic_compare_exchange_n(&taken, &at, at + count, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
-          multiply({tiles * i / down * kFloatRows, smaller(tiles * (i + 1) / down * kFloatRows, rows)},
-                   {first * kPanel, smaller((first + count) * kPanel, columns)});
+          multiply({tiles * i / down * kTileRows, smaller(tiles * (i + 1) / down * kTileRows, rows)},
+                   {first * kTileColumns, smaller((first + count) * kTileColumns, columns)});
       }
     });
   }
