@@ -35,6 +35,8 @@ def _torch_linear_is_faster(call: kc.Call) -> str | None:
     slow_library = call.device.vendor == "amd" and "avx2" in features and "avx512_f" not in features
     if slow_library and call.needs_grad:
         return "the native products for training are faster on this CPU"
+    if call.needs_grad and not weight.requires_grad and x.dtype == torch.float32 and "avx2" in features:
+        return "for a weight that does not learn, the native products are as fast, and skip padding without a copy"
     if prod(x.shape[:-1]) <= (most := _FEW_ROWS_ON_AMD if slow_library else _FEW_ROWS):
         return f"a native kernel is faster for up to {most} rows"
     on_matrix_units = call.needs_grad and x.dtype != torch.float32 and 0 not in weight.shape

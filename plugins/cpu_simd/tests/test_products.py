@@ -186,6 +186,22 @@ def test_torch_is_chosen_on_purpose_where_it_is_faster(vendor, features, dtypes,
     assert not by_torch or "faster for many rows" in str(why)
 
 
+@pytest.mark.parametrize(
+    ("vendor", "features", "dtype", "learns", "by_torch"),
+    [
+        ("intel", AVX2, torch.float32, False, False),
+        ("intel", AVX2, torch.float32, True, True),
+        ("amd", AVX2, torch.float32, True, False),
+        ("intel", AVX2 | {"amx_bf16"}, torch.bfloat16, False, True),
+    ],
+)
+def test_training_goes_to_torch_only_where_it_is_faster(vendor, features, dtype, learns, by_torch):
+    x = torch.ones(500, 136, dtype=dtype, requires_grad=True)
+    weight = torch.ones(129, 136, dtype=dtype, requires_grad=learns)
+    why = kc.explain("linear", x, weight, assume=kc.Device("cpu", vendor=vendor, arch="x86_64", features=features))
+    assert why.chosen.id == ("cpu_simd/torch" if by_torch else "cpu_simd/avx2")
+
+
 def test_the_torch_route_is_no_fallback():
     x, weight = torch.randn(300, 136), torch.randn(129, 136)
     with kc.use(strict=True), kc.trace() as trace:
