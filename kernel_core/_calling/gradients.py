@@ -35,6 +35,22 @@ class Differentiated(NamedTuple):
         outputs = _Kernel.apply(self, arguments, *[each for _, each in tensors(arguments)])  # type: ignore[no-untyped-call]
         return outputs[0] if self.op.returns == 1 else outputs
 
+    def forward(self, given: Arguments) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+        """The kernel's results, and what it saves."""
+        assert self.registered.kernel.gradient is not None
+        returned = self.registered.kernel.gradient.forward(**given)
+        if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], (tuple, list))):
+            raise self.error(f"forward returned {kind_of(returned)}, expected (result, a tuple of tensors to save)")
+        results, saved = as_outputs(returned[0]), returned[1]
+        if len(results) != self.op.returns or not all(isinstance(each, Tensor) for each in results):
+            raise self.error(f"forward's result is {kind_of(returned[0])}, expected {self.op.returns} tensors")
+        for each in saved:
+            if not isinstance(each, Tensor | None):
+                raise self.error(
+                    f"forward saves {kind_of(each)}, expected tensors; backward can take other arguments by name"
+                )
+        return results, saved
+
     def error(self, problem: str) -> KernelCoreError:
         return KernelCoreError(f"the gradient of kernel {self.registered.kernel.id} for {self.op.name}: {problem}")
 
@@ -42,9 +58,8 @@ class Differentiated(NamedTuple):
 class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: Differentiated, arguments: Arguments, *inputs: Tensor) -> tuple[Tensor, ...]:
-        gradient, given = how.registered.kernel.gradient, how.pack(arguments)
-        assert gradient is not None
-        results, saved = _results_and_saved(how, gradient.forward(**given))
+        given = how.pack(arguments)
+        results, saved = how.forward(given)
         # The scope owns a scoped kernel's functions, and its block may end before the backward pass.
         ctx.how, ctx.scope = how, scope.current.get()
         ctx.arguments = map_items(arguments, lambda _, value: _TENSOR if isinstance(value, Tensor) else value)
@@ -109,21 +124,8 @@ def _filled(arguments: Arguments, inputs: Iterable[Tensor]) -> Arguments:
 
 
 def _run_again(how: Differentiated, arguments: Arguments, inputs: Sequence[Tensor]) -> Any:
-    return how.run(**_filled(arguments, inputs))
-
-
-def _results_and_saved(how: Differentiated, returned: Any) -> tuple[list[Tensor], Sequence[Tensor | None]]:
-    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], (tuple, list))):
-        raise how.error(f"forward returned {kind_of(returned)}, expected (result, a tuple of tensors to save)")
-    results, saved = as_outputs(returned[0]), returned[1]
-    if len(results) != how.op.returns or not all(isinstance(each, Tensor) for each in results):
-        raise how.error(f"forward's result is {kind_of(returned[0])}, expected {how.op.returns} tensors")
-    for each in saved:
-        if not isinstance(each, Tensor | None):
-            raise how.error(
-                f"forward saves {kind_of(each)}, expected tensors; backward can take other arguments by name"
-            )
-    return results, saved
+    arguments = _filled(arguments, inputs)
+    return how.run(**arguments) if torch.is_grad_enabled() else how.forward(how.pack(arguments))[0][0]
 
 
 def _by_the_kernel(
