@@ -153,26 +153,29 @@ class DeferredLogits(Tensor):
         """A Function can give a tensor another gradient without any op, by marking it dirty."""
         return self._form if self.is_inference() or not version_of(self) else None
 
+    def _obstacle(self, target: Any, options: dict[str, Any]) -> str | None:
+        """Why a `cross_entropy` with these further options is not what the op computes."""
+        source = self._source
+        given = [name for name, value in options.items() if isinstance(value, Tensor) or value not in (None, 0.0)]
+        given += [name for name in ("size_average", "reduce") if options.get(name) is False]
+        if given:
+            return f"cross_entropy was given {' and '.join(given)}"
+        if self.ndim != 2 or type(target) is not Tensor or target.dtype != torch.int64:
+            return "the targets are not one class for each row"
+        if source.watched:
+            return "something asked for the gradient of the logits"
+        if self.requires_grad != source.learns or (source.learns and not torch.is_grad_enabled()):
+            return "the logits and the loss differ in whether they record gradients"
+        if source.call.is_in_checkpoint():
+            return "the loss is in a checkpoint"
+        return interception()
+
     def _loss(self, target: Any, ignore_index: int = -100, reduction: str = "mean", **others: Any) -> Tensor | None:
         """None if it is not what the op computes. Torch then serves, or has its own error."""
         source, call, form = self._source, self._source.call, self._present_form()
         if source.computed or not call.is_open or form is None:
             return None
-        given = [name for name, value in others.items() if isinstance(value, Tensor) or value not in (None, 0.0)]
-        given += [name for name in ("size_average", "reduce") if others.get(name) is False]
-        obstacles = {
-            f"cross_entropy was given {' and '.join(given)}": given,
-            "the targets are not one class for each row": self.ndim != 2
-            or type(target) is not Tensor
-            or target.dtype != torch.int64,
-            "something asked for the gradient of the logits": source.watched,
-            "the logits and the loss differ in whether they record gradients": source.learns
-            != (self.requires_grad and torch.is_grad_enabled())
-            or self.requires_grad != source.learns,
-            "the loss is in a checkpoint": call.is_in_checkpoint(),
-            str(interception()): interception(),
-        }
-        for obstacle in filter(obstacles.__getitem__, obstacles):
+        if obstacle := self._obstacle(target, others):
             call.note(obstacle)
             return None
         try:

@@ -14,7 +14,7 @@ from .._errors import ArgumentError
 from .._layers.deferred import LabelledCall, deferred
 from .._layers.logits import HeadCall
 from .._layers.packed import PackedWeight, codes_of, frozen_floats_of
-from .._layers.replacement import Replacement, is_patched
+from .._layers.replacement import Replacement, is_patched, replacements_on
 from .._layers.values import Matrix
 from .._torch import (
     ORDINARY_TYPES,
@@ -167,7 +167,7 @@ def _place_of_labels(module: nn.Module) -> int | None:
 
 
 def _heads(model: nn.Module, found: Found) -> dict[nn.Module, list[Linear]]:
-    """By the module that declares them. A plain model that takes labels has its last linear layer for a head."""
+    """By the module that declares them. A plain model that takes labels, or is fused, has its last linear layer."""
     added = set(adapters(model))
 
     def linears(modules: list[nn.Module]) -> list[Linear]:
@@ -177,9 +177,12 @@ def _heads(model: nn.Module, found: Found) -> dict[nn.Module, list[Linear]]:
         return [each for each in every if each.features() in whole]
 
     heads = {module: linears(declared_layers(module, "get_output_embeddings")) for module in model.modules()}
-    if not any(heads.values()) and not holds_pretrained(model):
-        takes_labels = "labels" in inspect.signature(type(model).forward).parameters
-        heads = {model: linears(list(model.modules()))[-1:] * takes_labels}
+    plain = [module for module in heads if any(isinstance(each, FusedLoss) for each in replacements_on(module))]
+    if not any(heads.values()) and "labels" in inspect.signature(type(model).forward).parameters:
+        plain.append(model)
+    for module in plain:
+        if not heads[module] and not holds_pretrained(module):
+            heads[module] = linears(list(module.modules()))[-1:]
     return {module: each for module, each in heads.items() if each}
 
 

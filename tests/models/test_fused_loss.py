@@ -389,6 +389,16 @@ def test_the_option_lasts_through_copies_and_calls_until_it_is_turned_off(traced
     assert not is_fused(kc.kernelize(model))
 
 
+def test_a_fused_module_stays_fused_when_what_holds_it_is_kernelized(build, traced):
+    for neighbours in ([], [build()]):
+        model = kc.kernelize(Plain(), fused_loss=True)
+        outer = nn.ModuleDict({str(index): each for index, each in enumerate([model, *neighbours])})
+        for _ in range(2):
+            kc.kernelize(outer)
+            assert "linear_cross_entropy" in traced(model, IDS, LABELS)[1]
+        assert_same_step(model, Plain())
+
+
 def test_a_model_without_a_head_is_refused(build):
     for model in (build("vit"), build().model, nn.Sequential(nn.Linear(4, 4))):
         with pytest.raises(kc.ArgumentError, match="has no head"):
