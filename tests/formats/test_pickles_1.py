@@ -77,4 +77,7 @@ def test_registries_ties_and_skipped_layers_are_kept(load, ran):
 def test_a_quantized_one_saves_as_a_checkpoint(name, load, tmp_path):
     model = load(name)
     model.save_pretrained(tmp_path)
-    assert torch.equal(last_logits(type(model).from_pretrained(tmp_path)), last_logits(model))
+    loaded = type(model).from_pretrained(tmp_path)
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    # Until it is kernelized again, the pickle's blocks run as written, which can differ from a replay in the last bit.
+    assert torch.equal(last_logits(loaded), last_logits(kc.kernelize(model)))
