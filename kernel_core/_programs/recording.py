@@ -24,7 +24,7 @@ from .matching import Matcher
 from .proxies import Handle, handle_of
 from .reads import Ref, Tier
 from .recorder import Recorder
-from .saving import arrange_saving
+from .saving import arrange_saving, normed_by_torch
 from .tensors import Shape
 from .views import alias
 
@@ -147,11 +147,11 @@ def record(
     refusal = run_recorded(recorder, work)
     inputs, remark = recorder.inputs, ""
     if refusal is None:
-        matcher = Matcher(graph)
+        matcher, normed = Matcher(graph), normed_by_torch(graph)
         lower(matcher)
         remark = padding.drop_padding(matcher) if unpadded else ""
         fuse(matcher)
-        arrange_saving(graph)
+        arrange_saving(graph, normed)
         _require_distinct(recorder)
         if refusal := padding.misfit(graph):
             graph.sizes.guards.clear()

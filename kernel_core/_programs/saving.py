@@ -19,18 +19,25 @@ def _last_to(graph: Graph, place: int) -> None:
     graph.nodes.insert(place, graph.nodes.pop())
 
 
-def _unsaved(call: Node) -> set[Node]:
+def normed_by_torch(graph: Graph) -> set[Node]:
+    """The inputs of torch's own layer norm, which lowering makes the same op as one that is spelled out."""
+    return {each.args[0] for each in graph.nodes if each.name == "torch_layer_norm"}
+
+
+def _unsaved(call: Node, normed: set[Node]) -> set[Node]:
     """The inputs that the op saves and its spelling in torch does not."""
     if call.name == "gated_activation":
         return set() if call.kwargs["gate"].requires_grad else set(call.inputs())
     x = call.kwargs["x"]
-    return {x} if x.dtype.itemsize < 4 or not x.requires_grad else set()  # half precision is normed as a wider copy
+    # Spelled out, a layer norm saves only a centred copy, and half precision is normed as a wider one.
+    is_centred = call.name == "layer_norm" and x not in normed
+    return {x} if is_centred or x.dtype.itemsize < 4 or not x.requires_grad else set()
 
 
-def _copy_unsaved(graph: Graph, call: Node) -> None:
+def _copy_unsaved(graph: Graph, call: Node, normed: set[Node]) -> None:
     """The code or its caller may go on to write to them."""
     reachable = graph.written | _roots(nodes_in(graph.outputs))
-    for x in filter(_unsaved(call).__contains__, dict.fromkeys(call.inputs())):
+    for x in filter(_unsaved(call, normed).__contains__, dict.fromkeys(call.inputs())):
         if any(each.kind == "input" or each in reachable for each in roots(x)):
             copy = graph.add("pure", "clone", METHODS.clone, (x,), {}, x.shape, x.dtype)
             _last_to(graph, graph.nodes.index(call))
@@ -53,7 +60,7 @@ def _recompute(graph: Graph, node: Node) -> None:
             each.rewire({node: known})
 
 
-def arrange_saving(graph: Graph) -> None:
+def arrange_saving(graph: Graph, normed: set[Node]) -> None:
     for node in [each for each in graph.nodes if each.kind == "op" and each.name in _CHEAP and each.requires_grad]:
-        _copy_unsaved(graph, node)
+        _copy_unsaved(graph, node, normed)
         _recompute(graph, node)

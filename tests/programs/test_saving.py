@@ -117,6 +117,19 @@ def test_the_caller_may_write_to_a_constant_that_torch_would_not_save(twins, cod
     assert op in models[1].status()
 
 
+def test_code_that_centres_its_input_may_write_to_it(twins):
+    def code(self, x):
+        centred = x - x.mean(-1, keepdim=True)
+        return x.add_(self.linear(centred * torch.rsqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-5)))
+
+    found = []
+    for model in (models := twins(code)):
+        x = rows()
+        found.append(torch.autograd.grad(model(x * 2).sin().sum(), [x, *model.parameters()]))
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert "layer_norm" in models[1].status()
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_code_that_norms_a_wider_copy_may_write_to_its_input(twins, inside):
     def code(self, x):
