@@ -150,7 +150,9 @@ class DeferredLogits(Tensor):
             return function(*args, **kwargs or {})
 
     def _present_form(self) -> Form | None:
-        """A Function can give a tensor another gradient without any op, by marking it dirty."""
+        """A tensor can get another gradient without any op: by `detach_`, or from a Function that marks it dirty."""
+        if self._source.learns and self.is_leaf:
+            return None
         return self._form if self.is_inference() or not version_of(self) else None
 
     def _obstacle(self, target: Any, options: dict[str, Any]) -> str | None:

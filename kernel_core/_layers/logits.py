@@ -84,7 +84,7 @@ class HeadCall:
         self.weight = weight
         held = [weight.codes, weight.scales] if isinstance(weight, QuantizedWeight) else [values_of(weight)]
         self._watched = [] if constant else [each.detach() for each in held]
-        self._versions, self._sums = self._present_versions(), list(map(_row_sums, self._watched))
+        self._versions, self._marks = self._present_versions(), list(map(_fingerprint, self._watched))
         lowered = self._lower is not None and torch.float64 not in (x.dtype, dtype)
         self.dtype = self._lower if lowered and self._lower else torch.promote_types(x.dtype, dtype)
 
@@ -96,10 +96,10 @@ class HeadCall:
         return [version_of(each) for each in self._watched if not each.is_inference()]
 
     def _require_weight(self, *, by_value: bool) -> None:
-        """Version counters miss writes through `.data`, and those of some optimizers. Sums miss a reordering."""
+        """Version counters miss writes through `.data`, and those of some optimizers."""
         holds = all(map(fits_storage, self._watched)) and self._versions == self._present_versions()
         if holds and by_value:
-            holds = all(map(torch.equal, map(_row_sums, self._watched), self._sums))
+            holds = all(map(torch.equal, map(_fingerprint, self._watched), self._marks))
         if not holds:
             raise RuntimeError(
                 "these logits were not computed, because of kernelize(fused_loss=True), and now they cannot be: the "
@@ -141,7 +141,10 @@ class HeadCall:
             return ops.linear_cross_entropy(x, self.weight, target, bias, softcap=form.cap, **options)
 
 
-def _row_sums(tensor: Tensor) -> Tensor:
-    """Of the bits, as integers that wrap round: exact in any order, and one pass over the memory."""
-    bits = tensor.view(_INTEGERS[tensor.itemsize])
-    return bits.flatten(1).sum(1, dtype=bits.dtype)
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """Each row's bits, summed as integers that wrap round: exact in any order, and one pass over the memory.
+
+    A sum can miss a reordering, or one change to a whole row, such as a negation. Two columns and a row show those.
+    """
+    bits = tensor.view(_INTEGERS[tensor.itemsize]).flatten(1)
+    return torch.cat([bits.sum(1, dtype=bits.dtype), bits[:, 0], bits[:, -1], bits[len(bits) // 2]])

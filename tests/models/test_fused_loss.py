@@ -136,6 +136,7 @@ COMPUTED = {
     "not fused, since": lambda z, y: flat_loss(HalvedInPlace.apply(z * 2) * 2, y),
     "not fused, since the logits": lambda z, y: flat_loss(z.detach(), y) + z.mean(),
     "not fused": lambda z, y: flat_loss(z.bfloat16().float(), y),
+    "was not fused": lambda z, y: flat_loss((z * 2).detach_().requires_grad_(), y),
     "in a checkpoint": lambda z, y: checkpoint(flat_loss, z, y, use_reentrant=False),
 }
 
@@ -211,6 +212,17 @@ def test_logits_are_never_computed_from_a_changed_weight(how):
     assert_close(early, twin(IDS)[1])
     with pytest.raises(RuntimeError, match=r"fused_loss=True.*weight has changed"):
         late.sum()
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(7, 8)])
+@pytest.mark.parametrize("change", [torch.neg, lambda values: values / 2, lambda values: values.roll(1, 1)])
+def test_a_change_that_leaves_the_sum_of_a_rows_bits_is_noticed(change, rows):
+    model = Plain()
+    model.embed, model.head = nn.Embedding(50, 512), nn.Linear(512, 50)
+    _, logits = kc.kernelize(model, fused_loss=True)(IDS, LABELS)
+    model.head.weight.data[rows] = change(model.head.weight.data[rows])
+    with pytest.raises(RuntimeError, match="weight has changed"):
+        logits.sum()
 
 
 def test_detached_logits_outlive_a_step_also_where_activations_are_offloaded():
