@@ -143,11 +143,6 @@ struct Group {
 template <int V>
 KC_INLINE inline void multiply_tile(const Group& group, int row, int64_t column, int64_t depth, Panels panels,
                                     float scale, bool started) {
-  const auto for_each_total = [](const auto& body) KC_INLINE {
-    KC_UNROLL for (int r = 0; r < kTileRows; ++r) {
-      KC_UNROLL for (int v = 0; v < V; ++v) body(r, v);
-    }
-  };
   const float* terms[kTileRows];
   KC_UNROLL for (int r = 0; r < kTileRows; ++r) terms[r] = group.terms[row + r];
   const int64_t step = group.step;
@@ -155,14 +150,17 @@ KC_INLINE inline void multiply_tile(const Group& group, int row, int64_t column,
   const float *panel = panels[column / kPanel], *end = panel + depth * kPanel;
 #pragma GCC unroll 4
   for (int64_t k = 0; panel != end; k += step, panel += kPanel) {
-    for_each_total([&](int r, int v) KC_INLINE {
+    for_each_register<kTileRows, V>([&](int r, int v) KC_INLINE {
       const F32 values = load(panel + v / kVectors * panels.pitch + v % kVectors * kLanes);
       totals[r][v] = mul_add(splat(read_as<float>(terms[r] + k)), values, totals[r][v]);
     });
   }
-  if (scale != 1) for_each_total([&](int r, int v) KC_INLINE { totals[r][v] *= scale; });
-  if (started)
-    for_each_total([&](int r, int v) KC_INLINE { totals[r][v] += load(group.starts[row + r] + column + v * kLanes); });
+  if (scale != 1) for_each_register<kTileRows, V>([&](int r, int v) KC_INLINE { totals[r][v] *= scale; });
+  if (started) {
+    for_each_register<kTileRows, V>([&](int r, int v) KC_INLINE {
+      totals[r][v] += load(group.starts[row + r] + column + v * kLanes);
+    });
+  }
   KC_UNROLL for (int r = 0; r < kTileRows; ++r) {
     float* target = group.sums[row + r] + column;
     KC_UNROLL for (int v = 0; v < V; ++v) store(target + v * kLanes, totals[r][v]);

@@ -95,10 +95,10 @@ KC_INLINE inline void for_each_panel(int64_t rows, Range outputs, Rows<float> ou
 }
 
 // Calls body(row, vector) for each register of a tile.
-template <int R, class Body>
+template <int R, int V = kVectors, class Body>
 KC_INLINE inline void for_each_register(const Body& body) {
   KC_UNROLL for (int r = 0; r < R; ++r) {
-    KC_UNROLL for (int v = 0; v < kVectors; ++v) body(r, v);
+    KC_UNROLL for (int v = 0; v < V; ++v) body(r, v);
   }
 }
 
