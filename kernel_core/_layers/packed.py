@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +26,7 @@ from .._torch import (
 from ..stored import stored
 from .arithmetic import look_up, project, row
 from .callers import called_by, caller
+from .read_only import ReadOnly
 from .values import Matrix, Values, warn_of_floats
 
 aten = torch.ops.aten
@@ -240,7 +240,7 @@ class PackedWeight(Tensor):
         if self.store.is_open:
             return array
         array.flags.writeable = False
-        return array.view(_ReadOnly)
+        return array.view(ReadOnly)
 
     def data_ptr(self) -> int:
         """For comparing weights. No memory lies at such an address, so reading there fails, and gives no noise."""
@@ -377,31 +377,6 @@ def codes_of(weight: object) -> QuantizedWeight | None:
     rows, columns = weight.shape[0] * weight.shape[1] if weight.ndim == 3 else weight.shape[0], weight.shape[-1]
     shape = (columns, rows) if weight.transposed else (rows, columns)
     return QuantizedWeight(weight.codes, weight.scales, shape, weight.bits, weight.group_size)
-
-
-class _ReadOnly(np.ndarray[Any, Any]):
-    """A copy, where torch would share memory. NumPy's own refusal to write to it would not say why."""
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        _require_writable(self)
-        super().__setitem__(index, value)
-
-    def fill(self, value: Any) -> None:
-        self[...] = value
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        for each in inputs[:1] if method == "at" else options.get("out", ()):
-            _require_writable(each)
-        inputs, options = tree_map_only(_ReadOnly, np.asarray, (inputs, options))
-        return getattr(ufunc, method)(*inputs, **options)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return np.array(self).__reduce_ex__(protocol)
-
-
-def _require_writable(array: Any) -> None:
-    if isinstance(array, _ReadOnly) and not array.flags.writeable:
-        raise ValueError("this array is a read-only copy of a frozen or quantized weight. Write to the tensor itself.")
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
